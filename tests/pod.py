@@ -14,13 +14,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 import opd_jax
 from opd_jax.checkpoints.resolve import resolve_architecture
 from opd_jax.data.batch import empty_batch
-from opd_jax.hardware import assuming
 from opd_jax.models.model import Model
 from opd_jax.objectives.losses import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.sampling.decode import Queue, decode, start_decoding
-from opd_jax.scoring.teacher import Scores, _score
-from opd_jax.sharding import ROW_AXES, make_mesh, row_shards, sharding
+from opd_jax.parallel.devices import assuming
+from opd_jax.parallel.mesh import ROW_AXES, make_mesh, row_shards, sharding
+from opd_jax.rollouts.decode import Queue, decode, start_decoding
+from opd_jax.teachers.local import Scores, _score
 from opd_jax.training.optimizer import _apply
 from opd_jax.training.update import accumulate_gradients
 

@@ -9,17 +9,17 @@ import pytest
 import tiny
 from test_steps import VOCABULARY, assert_close, gradients_of, random_episodes
 
-from opd_jax import hardware, hosts
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve
 from opd_jax.config import MeshShape, Sampling
+from opd_jax.models.feed import micro_batches
 from opd_jax.models.placement import choose_shape
 from opd_jax.objectives.losses import Objective
-from opd_jax.sampling.sampler import Sampler
-from opd_jax.scoring.compare import compare
-from opd_jax.scoring.feed import micro_batches
-from opd_jax.scoring.teacher import score_batch
-from opd_jax.sharding import make_mesh
+from opd_jax.parallel import devices, hosts, products
+from opd_jax.parallel.mesh import make_mesh
+from opd_jax.rollouts.sampler import Sampler
+from opd_jax.teachers.compare import compare
+from opd_jax.teachers.local import score_batch
 from opd_jax.training.update import accumulate_gradients, zero_gradients
 
 
@@ -48,9 +48,9 @@ def test_each_devices_bfloat16_path_is_close_to_float32(student, teacher, monkey
         return gradients_of(*models, random_episodes(0), Objective("reverse_kl"), length=1024)[1]
 
     expected = gradients("float32")
-    monkeypatch.setattr(hardware, "_cpu_multiplies_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr(products, "_cpu_multiplies_bfloat16", lambda: has_bfloat16)
     jax.clear_caches()
-    with hardware.assuming(platform):
+    with devices.assuming(platform):
         found = gradients("bfloat16")
         model = tiny.load(teacher, "bfloat16")
         episodes = Sampler(VOCABULARY, Sampling(max_new_tokens=20))(model, [np.arange(70, dtype=np.int32)])

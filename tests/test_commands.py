@@ -15,7 +15,7 @@ import opd_jax
 from opd_jax.checkpoints.run import Run
 from opd_jax.cli import main
 from opd_jax.evaluation.statistics import mean_interval, pass_at_k
-from opd_jax.training import sweep
+from opd_jax.studies import sweep
 
 SHORT = ["--max-new-tokens", "8", "--dtype", "float32"]
 

@@ -17,7 +17,7 @@ from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import add_adapter
 from opd_jax.objectives.losses import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.scoring.teacher import _score
+from opd_jax.teachers.local import _score
 from opd_jax.training.experiment import Experiment
 from opd_jax.training.trainer import Trainer
 from opd_jax.training.update import accumulate_gradients

@@ -12,7 +12,7 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve_untrained
 from opd_jax.cli import main
 from opd_jax.evaluation.evaluate import Evaluator
-from opd_jax.sharding import make_mesh
+from opd_jax.parallel.mesh import make_mesh
 
 
 @pytest.fixture

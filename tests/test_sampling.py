@@ -8,8 +8,8 @@ from scipy import stats
 
 from opd_jax.config import Sampling
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.sampling.draw import draw, nucleus
-from opd_jax.sampling.sampler import Sampler
+from opd_jax.rollouts.draw import draw, nucleus
+from opd_jax.rollouts.sampler import Sampler
 
 VOCABULARY = Vocabulary(tiny.TOKENS, 264, (tiny.TURN_END, tiny.END_OF_TEXT))
 EAGER_TO_STOP = Vocabulary(tiny.TOKENS, 264, tuple(range(1, 250, 9)))

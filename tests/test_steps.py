@@ -15,8 +15,8 @@ from opd_jax.data.batch import Episode, pack, unpack
 from opd_jax.models.attention import PackedRows
 from opd_jax.objectives.losses import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.scoring.compare import compare
-from opd_jax.scoring.teacher import score_batch
+from opd_jax.teachers.compare import compare
+from opd_jax.teachers.local import score_batch
 from opd_jax.training.optimizer import apply_gradients, initial_state, learning_rate
 from opd_jax.training.update import accumulate_gradients, zero_gradients
 

@@ -157,13 +157,13 @@ def flags(settings):
 def load(model, dtype="float32", mesh=None):
     from opd_jax.checkpoints.load import Loader
     from opd_jax.checkpoints.resolve import resolve
-    from opd_jax.sharding import make_mesh
+    from opd_jax.parallel.mesh import make_mesh
 
     return Loader(mesh or make_mesh(), dtype).student(resolve(model), None, 0)
 
 
 def chat_of(student, *teachers, **settings):
-    from opd_jax.checkpoints.common import common_chat
+    from opd_jax.checkpoints.compatibility import common_chat
     from opd_jax.checkpoints.resolve import resolve
     from opd_jax.config import ChatFormat
 

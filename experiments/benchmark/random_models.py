@@ -11,7 +11,7 @@ from opd_jax.files import json_line, write_json
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.models.huggingface import stacked_axes, tensor_names, write_weights
 from opd_jax.models.model import Model, is_matrix
-from opd_jax.sharding import AXIS_NAMES
+from opd_jax.parallel.mesh import AXIS_NAMES
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 QWEN3_0_6B = _QWEN3 | {

@@ -18,7 +18,7 @@ from with_opd import peak_gb
 from opd_jax import load_config
 from opd_jax.config import Sampling
 from opd_jax.files import write_json
-from opd_jax.sampling.sampler import Sampler
+from opd_jax.rollouts.sampler import Sampler
 from opd_jax.training.experiment import Experiment
 from opd_jax.training.trainer import Trainer
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from opd_jax import load_config
 from opd_jax.files import write_json
-from opd_jax.hardware import on_cpu, product
-from opd_jax.sampling.cache import slot_bytes
+from opd_jax.parallel.devices import on_cpu
+from opd_jax.parallel.products import product
+from opd_jax.rollouts.cache import slot_bytes
 from opd_jax.training.experiment import Experiment
 from opd_jax.training.trainer import Trainer
 

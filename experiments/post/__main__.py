@@ -8,8 +8,9 @@ import jax
 from experiments.post import personalization, reasoning, tokens
 from experiments.post.scales import SCALES, load_scale
 from experiments.post.study import Study
-from opd_jax import cli, hosts
+from opd_jax import cli
 from opd_jax.files import location
+from opd_jax.parallel import hosts
 from opd_jax.reports.plots import png
 
 EXPERIMENTS = {

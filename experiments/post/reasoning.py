@@ -6,8 +6,8 @@ from typing import Any
 import opd_jax
 from experiments.post.results import Arm, Result
 from experiments.post.study import Stage, Study
-from opd_jax import hosts
 from opd_jax.files import read_json, write_json
+from opd_jax.parallel import hosts
 
 EXAMS = ["reasoning"]
 BY_STEPS = [("reasoning", "steps")]

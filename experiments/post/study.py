@@ -11,7 +11,6 @@ import opd_jax
 from experiments.post.results import Arm
 from experiments.post.scales import Scale
 from experiments.post.world import write_world
-from opd_jax import hosts
 from opd_jax.checkpoints.resolve import resolve_architecture
 from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.store import saved_steps
@@ -20,6 +19,7 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation.evaluate import Evaluator
 from opd_jax.files import read_json
 from opd_jax.models.placement import parameter_count
+from opd_jax.parallel import hosts
 
 Entry = TypeVar("Entry")
 

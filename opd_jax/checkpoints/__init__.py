@@ -1,0 +1,1 @@
+"""Run directories, Orbax checkpoints, and resolving and exporting a MODEL."""

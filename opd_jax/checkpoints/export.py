@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from opd_jax import hosts
-from opd_jax.checkpoints.common import common_chat
+from opd_jax.checkpoints.compatibility import common_chat
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import ADAPTER_CONFIG, StoredModel, resolve
 from opd_jax.config import ChatFormat, MeshShape
@@ -16,6 +15,7 @@ from opd_jax.errors import UserError
 from opd_jax.files import copy_file, is_remote, location, make_folder, write_json
 from opd_jax.models.architecture import FAMILIES
 from opd_jax.models.huggingface import unstack, write_adapter, write_weights
+from opd_jax.parallel import hosts
 
 DTYPES = ("bfloat16", "float16", "float32")
 

@@ -17,10 +17,10 @@ import huggingface_hub
 from opd_jax.checkpoints import store
 from opd_jax.checkpoints.run import Run
 from opd_jax.console import console
-from opd_jax.data.conversations import checksum
 from opd_jax.data.tokenization import TEMPLATE_FILE, TOKENIZER_FILES, Tokenization
 from opd_jax.errors import UserError
 from opd_jax.files import cache_folder, copy_file, is_remote, location, read_json
+from opd_jax.fingerprints import checksum
 from opd_jax.models.architecture import Architecture, Lora, normalise_config, read_architecture
 from opd_jax.models.huggingface import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, Tensors
 from opd_jax.models.initialise import random_weights

@@ -8,12 +8,12 @@ from typing import Any, Self
 import jax
 import orbax.checkpoint as ocp
 
-from opd_jax import hosts
 from opd_jax.config import Checkpointing
 from opd_jax.console import say
 from opd_jax.errors import Interrupted, UserError
 from opd_jax.files import read_json, remove_folder
 from opd_jax.models.model import Weights
+from opd_jax.parallel import hosts
 
 FORMAT_VERSION = 1
 

@@ -28,7 +28,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from opd_jax.evaluation.tasks import headline
-    from opd_jax.hosts import is_leader
+    from opd_jax.parallel.hosts import is_leader
 
     out = arguments.out and output_file(arguments.out, arguments.overwrite)
     task, options = (arguments.task, arguments.data), flags.inference_options(arguments)

@@ -16,7 +16,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from opd_jax.hosts import is_leader
+    from opd_jax.parallel.hosts import is_leader
 
     data, options = arguments.prompt or arguments.data, flags.inference_options(arguments)
     if arguments.out:

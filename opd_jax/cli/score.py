@@ -18,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from opd_jax.inference.score import scored_rows
+    from opd_jax.evaluation.score import scored_rows
 
     out, html = (name and output_file(name, arguments.overwrite) for name in (arguments.out, arguments.html))
     data, options = arguments.prompt or arguments.data, flags.inference_options(arguments)

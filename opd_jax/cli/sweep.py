@@ -18,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from opd_jax.training.sweep import results_table
+    from opd_jax.studies.sweep import results_table
 
     grid: dict[str, list[str]] = {}
     for key, values in (flags.key_value(text, "--grid") for text in arguments.grid):

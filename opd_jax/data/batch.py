@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from opd_jax.hardware import round_up, tiles
+from opd_jax.parallel.devices import round_up, tiles
 
 Ids = Int[np.ndarray, " tokens"]
 PerPosition = Shaped[Any, "rows length"]  # NumPy on the host, JAX on the device

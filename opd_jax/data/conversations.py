@@ -1,8 +1,7 @@
 """From rows in the layouts that people bring, to lists of chat messages."""
 
 import itertools
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from opd_jax.config import Reading, Source, Teacher
@@ -104,14 +103,6 @@ def for_teacher(teacher: Teacher, row: Row, messages: list[Message]) -> list[Mes
     if messages[0]["role"] == "system":
         parts.append(messages[0]["content"])
     return with_system_prompt(messages, "\n\n".join(filter(None, parts)))
-
-
-def checksum(texts: Iterable[Any]) -> str:
-    """Tells whether data has changed."""
-    total = 0
-    for text in texts:
-        total = zlib.crc32(repr(text).encode(), total)
-    return f"{total:08x}"
 
 
 def _messages(value: Any, role: str, row: Row) -> list[Message]:

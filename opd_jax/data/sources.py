@@ -10,9 +10,10 @@ from opd_jax.config import Source, Teacher
 from opd_jax.console import say
 from opd_jax.data.batch import Episode, Ids
 from opd_jax.data.chat import Chat
-from opd_jax.data.conversations import Conversation, Message, checksum, for_teacher
+from opd_jax.data.conversations import Conversation, Message, for_teacher
 from opd_jax.data.documents import windows
 from opd_jax.errors import UserError
+from opd_jax.fingerprints import checksum
 
 # How many rows are tokenised at the start, to learn typical and greatest lengths.
 _PROBED_ROWS = 512

@@ -1,0 +1,1 @@
+"""Tasks and graders, and scoring answers token by token."""

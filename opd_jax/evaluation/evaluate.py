@@ -7,8 +7,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from opd_jax import hosts
-from opd_jax.checkpoints.common import common_chat, common_context
+from opd_jax.checkpoints.compatibility import common_chat, common_context
 from opd_jax.checkpoints.resolve import StoredModel
 from opd_jax.checkpoints.run import Run, find_runs
 from opd_jax.checkpoints.store import saved_steps
@@ -16,14 +15,16 @@ from opd_jax.config import ChatFormat, Inference, Teacher
 from opd_jax.console import say
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
-from opd_jax.data.conversations import Conversation, Message, checksum, for_teacher, text_of, to_conversation
+from opd_jax.data.conversations import Conversation, Message, for_teacher, text_of, to_conversation
 from opd_jax.data.rows import Row, read_rows
 from opd_jax.errors import UserError
 from opd_jax.evaluation.tasks import Task, headline
 from opd_jax.files import read_json, write_json
-from opd_jax.inference.generate import Generator, loader_for, resolve_for_inference
+from opd_jax.fingerprints import checksum
 from opd_jax.models.model import Model
-from opd_jax.scoring.compare import compare
+from opd_jax.parallel import hosts
+from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
+from opd_jax.teachers.compare import compare
 
 
 class Evaluation:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opd_jax.config import Generation, Inference, Source
-from opd_jax.data.conversations import checksum, read_prompts
+from opd_jax.data.conversations import read_prompts
 from opd_jax.errors import UserError
 from opd_jax.evaluation.graders import Verdict, find_grader
 from opd_jax.evaluation.statistics import mean_interval, pass_at_k
+from opd_jax.fingerprints import checksum
 
 MATHS_SUFFIX = "\n\nWork through it step by step, and give the final answer in \\boxed{}."
 

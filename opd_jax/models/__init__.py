@@ -1,0 +1,1 @@
+"""Model families, their layers and kernels, LoRA, and the chunked head."""

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from opd_jax.hardware import product, tiles
 from opd_jax.models.layers import COSTLY, Heads, Index, Memoryless, Positions
+from opd_jax.parallel.devices import tiles
+from opd_jax.parallel.products import product
 
 # The query heads that share a key head are folded into the query axis.
 Queries = Float[Array, "rows kv_heads queries dim"]

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
 
-from opd_jax.hardware import activation_dtype, rounded, to_storage
 from opd_jax.models.architecture import FULL
 from opd_jax.models.experts import MixtureOfExperts
 from opd_jax.models.layers import (
@@ -21,7 +20,8 @@ from opd_jax.models.layers import (
     declare,
 )
 from opd_jax.models.recurrence import GatedDeltaNet
-from opd_jax.sharding import constrain
+from opd_jax.parallel.mesh import constrain
+from opd_jax.parallel.storage import activation_dtype, rounded, to_storage
 
 
 class Layer(nnx.Module):

@@ -6,9 +6,9 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float32, Int
 
-from opd_jax.hardware import grouped_product
 from opd_jax.models.layers import MLP, Blueprint, Hidden, Linear
-from opd_jax.sharding import local_partition, per_device
+from opd_jax.parallel.mesh import local_partition, per_device
+from opd_jax.parallel.products import grouped_product
 
 Routing = Float32[Array, "rows length active"]
 

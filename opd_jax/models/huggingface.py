@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 
 from opd_jax.errors import UserError
 from opd_jax.files import write_json
-from opd_jax.hardware import to_storage
 from opd_jax.models.model import Weights, WeightShapes, is_adapter
+from opd_jax.parallel.storage import to_storage
 
 ADAPTER_FILE = "adapter_model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

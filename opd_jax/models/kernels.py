@@ -12,10 +12,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Int
 
-from opd_jax.hardware import platform, tiles
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.layers import COSTLY, Heads, Index, Memoryless, Positions
-from opd_jax.sharding import local_partition, per_device
+from opd_jax.parallel.devices import platform, tiles
+from opd_jax.parallel.mesh import local_partition, per_device
 
 Segments = Int[Array, "rows length"]
 _TPU_LANES = 128

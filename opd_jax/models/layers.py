@@ -13,9 +13,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Float32, Int
 
-from opd_jax.hardware import project, rounded
 from opd_jax.models.architecture import Architecture, Lora, Recurrence
-from opd_jax.sharding import Axes, constrain
+from opd_jax.parallel.mesh import Axes, constrain
+from opd_jax.parallel.products import project
+from opd_jax.parallel.storage import rounded
 
 Hidden = Float[Array, "rows length width"]
 Heads = Float[Array, "rows length heads dim"]

@@ -10,11 +10,11 @@ from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from opd_jax.hardware import product
 from opd_jax.models.architecture import Architecture, Lora
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.layers import AnyContext, Blueprint, Hidden, Positions
-from opd_jax.sharding import Axes, sharding
+from opd_jax.parallel.mesh import Axes, sharding
+from opd_jax.parallel.products import product
 
 Weights = dict[str, Array]
 WeightShapes = dict[str, jax.ShapeDtypeStruct]

@@ -8,10 +8,10 @@ from jax.sharding import AbstractMesh, Mesh
 
 from opd_jax.config import MeshShape
 from opd_jax.errors import UserError
-from opd_jax.hardware import device_bytes
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.model import Model
-from opd_jax.sharding import AXIS_NAMES, make_mesh
+from opd_jax.parallel.devices import device_bytes
+from opd_jax.parallel.mesh import AXIS_NAMES, make_mesh
 
 # Sampling holds a whole copy of the student on every `tensor` group. It may take this share of a device.
 _SAMPLER_SHARE = 0.3

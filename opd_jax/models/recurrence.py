@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float32
 
-from opd_jax.hardware import product, rounded
 from opd_jax.models.layers import AnyContext, Blueprint, Heads, Hidden, Index, Linear, Memory, Positions, RMSNorm
-from opd_jax.sharding import constrain
+from opd_jax.parallel.mesh import constrain
+from opd_jax.parallel.products import product
+from opd_jax.parallel.storage import rounded
 
 _CHUNK = 64
 PerHead = Float32[Array, "rows length heads"]

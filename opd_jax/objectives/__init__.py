@@ -1,0 +1,1 @@
+"""Divergences, advantages and losses, as plain functions of arrays."""

@@ -1,0 +1,1 @@
+"""The step, its state, the update, and the loop around them."""

@@ -5,13 +5,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from opd_jax import hosts
-from opd_jax.checkpoints.common import check_context, common_chat, common_context
+from opd_jax.checkpoints.compatibility import check_context, common_chat, common_context
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import StoredModel, resolve, resolve_untrained
 from opd_jax.checkpoints.run import experiment_settings
 from opd_jax.config import Config, MixedSource
-from opd_jax.data.conversations import Conversation, checksum, source_rows, to_conversation
+from opd_jax.data.conversations import Conversation, source_rows, to_conversation
 from opd_jax.data.documents import read_documents
 from opd_jax.data.rows import Row
 from opd_jax.data.sources import Conversations, Documents
@@ -19,11 +18,13 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation.evaluate import Evaluation
 from opd_jax.evaluation.graders import find_grader
 from opd_jax.evaluation.tasks import Task
-from opd_jax.hardware import tiles
+from opd_jax.fingerprints import checksum
 from opd_jax.models.architecture import Lora
 from opd_jax.objectives.losses import Objective
-from opd_jax.sampling.sampler import Sampler
-from opd_jax.sharding import row_shards
+from opd_jax.parallel.devices import tiles
+from opd_jax.parallel.mesh import row_shards
+from opd_jax.parallel.parts import my_part
+from opd_jax.rollouts.sampler import Sampler
 from opd_jax.training.checks import check_config
 
 
@@ -45,7 +46,7 @@ class Experiment:
         by_name = {source.teacher: resolve(source.teacher) for source in self.settings if source.teacher}
         self.teachers = [by_name.get(source.teacher) for source in self.settings]
         self.loader = Loader.suited_to([self.student, *by_name.values()], config.mesh, config.dtype, config.attention)
-        self.part = hosts.my_part(self.loader.mesh)
+        self.part = my_part(self.loader.mesh)
         self.chat = common_chat(self.student, list(by_name.values()), config.chat)
         context = common_context([self.student, *by_name.values()])
         self.sources: list[Conversations | Documents] = [

@@ -12,10 +12,10 @@ from tensorboardX import SummaryWriter
 from opd_jax.checkpoints.run import Run
 from opd_jax.config import Config
 from opd_jax.console import console, progress_bar, say
-from opd_jax.data.conversations import checksum
 from opd_jax.errors import UserError
 from opd_jax.evaluation.tasks import headline
 from opd_jax.files import copy_file, is_remote, write_json
+from opd_jax.fingerprints import checksum
 
 _SHOWN_ANSWERS = 4
 

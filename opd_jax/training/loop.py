@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from opd_jax import hosts
 from opd_jax.checkpoints import store
 from opd_jax.checkpoints.lock import locked
 from opd_jax.checkpoints.run import Run
@@ -16,6 +15,8 @@ from opd_jax.console import say
 from opd_jax.data.sources import Conversations
 from opd_jax.errors import DivergedError, Interrupted
 from opd_jax.evaluation.evaluate import Evaluation
+from opd_jax.parallel import hosts
+from opd_jax.parallel.signals import deferring_signals
 from opd_jax.training.experiment import Experiment
 from opd_jax.training.logs import Logs, check_logging
 from opd_jax.training.metrics import running_totals, sample_texts
@@ -68,7 +69,7 @@ def _train(experiment: Experiment, run: Run, start: int) -> None:
                 logs.evaluation(evaluation.label, done, result)
 
     with ExitStack() as stack:
-        stack.enter_context(hosts.deferring_signals())
+        stack.enter_context(deferring_signals())
         saver = stack.enter_context(store.Saver(run.path, config.checkpoint))
         logs = Logs(run, config, start, stack) if hosts.is_leader() else None
         try:

@@ -11,7 +11,7 @@ import optax
 
 from opd_jax.config import Optimizer
 from opd_jax.models.model import Model, Weights, is_matrix
-from opd_jax.sharding import sharding
+from opd_jax.parallel.mesh import sharding
 
 _DECAYS = {
     "constant": lambda progress: 1.0,

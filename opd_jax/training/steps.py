@@ -14,9 +14,9 @@ from opd_jax.config import Config, flatten, load_config
 from opd_jax.data.batch import Episode
 from opd_jax.errors import UserError
 from opd_jax.files import location
+from opd_jax.models.feed import MicroBatch, micro_batches
 from opd_jax.objectives.losses import Objective
-from opd_jax.scoring.feed import MicroBatch, micro_batches
-from opd_jax.scoring.teacher import score_batch
+from opd_jax.teachers.local import score_batch
 from opd_jax.training.collect import read_groups, roll_out
 from opd_jax.training.experiment import Experiment
 from opd_jax.training.optimizer import apply_gradients, initial_state, learning_rate

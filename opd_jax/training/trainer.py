@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from opd_jax import hosts
 from opd_jax.checkpoints import store
+from opd_jax.models.feed import micro_batches
 from opd_jax.models.model import Weights
 from opd_jax.objectives.losses import LOSSES
-from opd_jax.scoring.feed import micro_batches
-from opd_jax.scoring.teacher import score_batch
+from opd_jax.parallel.signals import stop_if_signalled
+from opd_jax.teachers.local import score_batch
 from opd_jax.training.collect import Group, read_groups, reward, roll_out
 from opd_jax.training.experiment import Experiment
 from opd_jax.training.metrics import Outcome, count_flops, summarise
@@ -118,7 +118,7 @@ class Trainer:
             sizes = experiment.longest, experiment.micro_tokens
             for batch in micro_batches(episodes, models, *sizes, [weights[index] for index in own]):
                 if interruptible:
-                    hosts.stop_if_signalled()
+                    stop_if_signalled()
                 with self._timed("score"):
                     sampled = LOSSES[config.loss.name].sampled
                     scores = teacher and score_batch(teacher, batch.on_devices, vocabulary, temperature, sampled)

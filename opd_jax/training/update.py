@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from opd_jax.data.batch import Batch
+from opd_jax.models.head import head_logprobs, hidden_states, map_chunks
 from opd_jax.models.model import Model, Weights
 from opd_jax.objectives.advantages import discounted_returns
 from opd_jax.objectives.divergences import entropy, kl, pick, top_k_overlap
 from opd_jax.objectives.losses import LOSSES, Objective, Tokens, token_losses
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.scoring.head import head_logprobs, hidden_states, map_chunks
-from opd_jax.scoring.teacher import Scores
-from opd_jax.sharding import on_mesh
+from opd_jax.parallel.mesh import on_mesh
+from opd_jax.teachers.local import Scores
 
 OVERLAP_K = 16
 Statistics = dict[str, Array]

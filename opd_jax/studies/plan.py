@@ -14,16 +14,16 @@ from opd_jax.checkpoints.resolve import resolve_architecture
 from opd_jax.config import Config, MeshShape, load_config
 from opd_jax.data.batch import Episode, row_length
 from opd_jax.errors import UserError
-from opd_jax.hardware import assuming, round_up, tiles
 from opd_jax.models.architecture import Architecture, Lora
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model, is_adapter
 from opd_jax.models.placement import choose_shape
-from opd_jax.sampling.cache import default_slots, slot_bytes
-from opd_jax.sampling.decode import sampling_targets
-from opd_jax.sharding import AXIS_NAMES, ROW_AXES, row_shards
+from opd_jax.parallel.devices import assuming, round_up, tiles
+from opd_jax.parallel.mesh import AXIS_NAMES, ROW_AXES, row_shards
+from opd_jax.rollouts.cache import default_slots, slot_bytes
+from opd_jax.rollouts.decode import sampling_targets
+from opd_jax.studies.footprint import activation_bytes, device_bytes_of
 from opd_jax.training.checks import check_config
-from opd_jax.training.footprint import activation_bytes, device_bytes_of
 
 GIB = 1 << 30
 

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from opd_jax.hardware import round_up, rounded, storage_dtype, tiles, to_storage
 from opd_jax.models.architecture import FULL, LINEAR
 from opd_jax.models.attention import RunningSoftmax, fold_heads, unfold_heads
 from opd_jax.models.layers import Heads, Index, Memory, Positions
 from opd_jax.models.model import Model
-from opd_jax.sharding import constrain
+from opd_jax.parallel.devices import round_up, tiles
+from opd_jax.parallel.mesh import constrain
+from opd_jax.parallel.storage import rounded, storage_dtype, to_storage
 
 _SHARE_OF_MEMORY = 0.2
 

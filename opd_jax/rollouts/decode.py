@@ -13,13 +13,15 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
 
 from opd_jax.config import Sampling
-from opd_jax.hardware import project, storage_dtype, tiles, to_storage
 from opd_jax.models.model import Model, Weights, WeightShapes
 from opd_jax.objectives.divergences import pick
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.sampling.cache import Cache
-from opd_jax.sampling.draw import draw, nucleus
-from opd_jax.sharding import ROW_AXES, constrain, on_mesh, row_shards
+from opd_jax.parallel.devices import tiles
+from opd_jax.parallel.mesh import ROW_AXES, constrain, on_mesh, row_shards
+from opd_jax.parallel.products import project
+from opd_jax.parallel.storage import storage_dtype, to_storage
+from opd_jax.rollouts.cache import Cache
+from opd_jax.rollouts.draw import draw, nucleus
 
 # The loop returns to the host this often, so that a run can stop within seconds of a signal.
 TICKS_PER_CALL = 256

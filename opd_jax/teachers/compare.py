@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import Array
 
 from opd_jax.data.batch import Batch, Episode
+from opd_jax.models.feed import micro_batches
+from opd_jax.models.head import head_logprobs, hidden_states, map_chunks
 from opd_jax.models.model import Model
 from opd_jax.objectives.divergences import kl, pick, top_k
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.scoring.feed import micro_batches
-from opd_jax.scoring.head import head_logprobs, hidden_states, map_chunks
-from opd_jax.scoring.teacher import Scores, score_batch
-from opd_jax.sharding import on_mesh
+from opd_jax.parallel.mesh import on_mesh
+from opd_jax.teachers.local import Scores, score_batch
 
 ALTERNATIVES = 5
 

@@ -1,85 +1,15 @@
-"""Everything that is tuned to the kind of device: matrix products, tile sizes and storage."""
+"""Matrix products in the computation dtype, accumulated in float32."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
-
-class Tiles(NamedTuple):
-    """Tokens handled at once. Each is a power of two."""
-
-    attention: int
-    cache: int
-    prefill: int
-    head: int
-    micro_batch: int
-    slots: int
-
-
-_assumed: ContextVar[str] = ContextVar("platform", default="")
-
-
-def platform() -> str:
-    return _assumed.get() or jax.default_backend()
-
-
-@contextmanager
-def assuming(name: str) -> Iterator[None]:
-    """For planning or lowering on behalf of devices that are not here. Programs traced before are not redone."""
-    token = _assumed.set(name)
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
-
-
-def on_cpu() -> bool:
-    return platform() == "cpu"
-
-
-def tiles() -> Tiles:
-    if on_cpu():
-        return Tiles(attention=128, cache=64, prefill=64, head=128, micro_batch=768, slots=64)
-    return Tiles(attention=512, cache=512, prefill=256, head=1024, micro_batch=4096, slots=256)
-
-
-def device_bytes() -> int:
-    """A CPU reports no limit, and is taken to have 32 GiB."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 32 << 30)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def activation_dtype(dtype: str) -> str:
-    """XLA's CPU backend computes bfloat16 only in products, and converts all around everything else."""
-    return "float32" if on_cpu() else dtype
-
-
-def storage_dtype(dtype: str) -> str:
-    """On CPU, reading or writing a slice of bfloat16 converts the whole array. Its bits are spared that."""
-    return "uint16" if on_cpu() and dtype == "bfloat16" else dtype
-
-
-def to_storage(x: Array) -> Array:
-    return x.view(storage_dtype(x.dtype.name))
-
-
-def rounded(x: Array, dtype: str, result: DTypeLike) -> Array:
-    """`x`, perhaps from `to_storage`, at the precision of `dtype` in an array of `result`."""
-    x = x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
-    if x.dtype == jnp.float32 and dtype == "bfloat16":  # XLA may drop a mere cast there and back
-        x = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-    return x.astype(result)
+from opd_jax.parallel.devices import on_cpu
+from opd_jax.parallel.storage import rounded
 
 
 @functools.cache

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from opd_jax import hosts
-from opd_jax.checkpoints.common import check_context
+from opd_jax.checkpoints.compatibility import check_context
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import StoredModel, resolve
 from opd_jax.config import Generation, Inference, MeshShape, Sampling
@@ -14,10 +13,11 @@ from opd_jax.console import progress_bar
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation
-from opd_jax.hardware import device_bytes
 from opd_jax.models.model import Model
-from opd_jax.sampling.cache import default_slots
-from opd_jax.sampling.sampler import Sampler
+from opd_jax.parallel.devices import device_bytes
+from opd_jax.parallel.parts import my_part
+from opd_jax.rollouts.cache import default_slots
+from opd_jax.rollouts.sampler import Sampler
 
 # More rollouts than slots in each call, so that a finished rollout's slot finds new work.
 _ROLLOUTS_PER_SLOT = 8
@@ -55,7 +55,7 @@ class Generator:
         self, model: Model, conversations: Iterable[Conversation], describe: Describe[Result], done: int = 0
     ) -> Iterator[list[Result]]:
         """The rollouts after the first `done`, in order, some at a time. Each host describes those it sampled."""
-        part = hosts.my_part(model.mesh)
+        part = my_part(model.mesh)
         length = self.width + self.sampling.max_new_tokens
         slots = part.shards * (self.sampling.slots or default_slots(model, length, device_bytes()))
         capacity = min(-(-self.count // part.parts), _ROLLOUTS_PER_SLOT * slots)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax.hardware import tiles
 from opd_jax.models.model import Model
-from opd_jax.sharding import ROW_AXES
+from opd_jax.parallel.devices import tiles
+from opd_jax.parallel.mesh import ROW_AXES
 
 
 def device_bytes_of(arrays: Iterable[Any]) -> int:

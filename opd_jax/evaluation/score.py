@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 
-from opd_jax.checkpoints.common import check_context, common_chat, common_context
+from opd_jax.checkpoints.compatibility import check_context, common_chat, common_context
 from opd_jax.config import ChatFormat, Inference
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, has_reply, to_conversation
 from opd_jax.errors import UserError
-from opd_jax.inference.generate import Generator, loader_for, resolve_for_inference
-from opd_jax.inference.sample import Data, given_rows
-from opd_jax.scoring.compare import compare
+from opd_jax.rollouts.completions import Data, given_rows
+from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
+from opd_jax.teachers.compare import compare
 
 _ROWS_AT_ONCE = 256
 

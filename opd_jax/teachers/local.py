@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 from opd_jax.data.batch import Batch
+from opd_jax.models.head import head_logprobs, hidden_states, map_chunks
 from opd_jax.models.layers import Hidden
 from opd_jax.models.model import Model
 from opd_jax.objectives.divergences import pick
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.scoring.head import head_logprobs, hidden_states, map_chunks
-from opd_jax.sharding import on_mesh
+from opd_jax.parallel.mesh import on_mesh
 
 
 class Scores(NamedTuple):

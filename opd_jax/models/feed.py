@@ -6,10 +6,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from opd_jax import hosts
 from opd_jax.data.batch import Batch, Episode, Layout, empty_batch, pack, row_length, unpack
-from opd_jax.hardware import round_up
 from opd_jax.models.model import Model
+from opd_jax.parallel import hosts
+from opd_jax.parallel.devices import round_up
+from opd_jax.parallel.parts import local_rows, my_part, shard_rows
 
 _BUCKET = 128
 
@@ -20,7 +21,7 @@ class MicroBatch(NamedTuple):
     indices: list[int]  # of the episodes that `on_host.episodes` counts
 
     def unpack(self, values: dict[str, jax.Array]) -> dict[int, dict[str, np.ndarray]]:
-        return {self.indices[index]: found for index, found in unpack(self.on_host, hosts.local_rows(values)).items()}
+        return {self.indices[index]: found for index, found in unpack(self.on_host, local_rows(values)).items()}
 
 
 def layout_for(models: Sequence[Model]) -> Layout:
@@ -51,9 +52,9 @@ def micro_batches(
     chosen = [next(width for width in widths if episode.columns <= width) for episode in episodes]
     for width in widths:
         indices = [index for index, own in enumerate(chosen) if own == width]
-        shape = hosts.my_part(mesh).shards * (length // width), width
+        shape = my_part(mesh).shards * (length // width), width
         own_weights = [weights[index] for index in indices] if weights else ()
         batches = pack([episodes[index] for index in indices], *shape, own_weights, layout)
         batches += [empty_batch(*shape)] * (max(hosts.gather(len(batches))) - len(batches))
         for batch in batches:
-            yield MicroBatch(hosts.shard_rows(batch, mesh), batch, indices)
+            yield MicroBatch(shard_rows(batch, mesh), batch, indices)

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from opd_jax import hosts
 from opd_jax.config import Sampling
 from opd_jax.data.batch import Episode, Ids
-from opd_jax.hardware import device_bytes, round_up, tiles
 from opd_jax.models.model import Model
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.sampling.cache import default_slots
-from opd_jax.sampling.decode import Queue, Rollouts, decode, sampling_copy, start_decoding
+from opd_jax.parallel import hosts
+from opd_jax.parallel.devices import device_bytes, round_up, tiles
+from opd_jax.parallel.parts import local_rows, my_part, shard_rows
+from opd_jax.parallel.signals import stop_if_signalled
+from opd_jax.rollouts.cache import default_slots
+from opd_jax.rollouts.decode import Queue, Rollouts, decode, sampling_copy, start_decoding
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Sampler:
         limits: Sequence[int] = (),
     ) -> Rollouts:
         """`limits` may give each rollout a limit of its own, from 1 to `settings.max_new_tokens`."""
-        count, shards = len(prompts), hosts.my_part(model.mesh).shards
+        count, shards = len(prompts), my_part(model.mesh).shards
         needed = [max(self.capacity, count, 1), max(self.prompt_width, *map(len, prompts), 1)]
         size, width = map(round_up, np.max(hosts.gather(needed), axis=0).tolist(), (shards, tiles().prefill))
         per_shard = round_up(count, shards) // shards
@@ -60,7 +62,7 @@ class Sampler:
             tokens[row, : len(prompt)], lengths[row] = prompt, len(prompt)
         new_tokens[rows], draws[rows] = limits or self.settings.max_new_tokens, numbers or range(count)
         repeats = (tokens == np.roll(tokens, 1, axis=0)).all(1) & (lengths == np.roll(lengths, 1))
-        queue = hosts.shard_rows(Queue._make((tokens, lengths, repeats, new_tokens, draws)), model.mesh)
+        queue = shard_rows(Queue._make((tokens, lengths, repeats, new_tokens, draws)), model.mesh)
 
         slots = self.settings.slots or default_slots(model, width + self.settings.max_new_tokens, device_bytes())
         settings = self.settings.model_copy(update={"slots": min(slots, size // shards)})
@@ -68,6 +70,6 @@ class Sampler:
         model = sampling_copy(model)
         state, done = start_decoding(model, queue, settings), False
         while not done:
-            hosts.stop_if_signalled()
+            stop_if_signalled()
             state, done = decode(state, model, queue, key, self.vocabulary, settings)
-        return jax.tree.map(lambda x: x[rows], hosts.local_rows(state.rollouts))
+        return jax.tree.map(lambda x: x[rows], local_rows(state.rollouts))

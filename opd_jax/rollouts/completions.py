@@ -7,17 +7,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from opd_jax import hosts
-from opd_jax.checkpoints.common import common_chat
+from opd_jax.checkpoints.compatibility import common_chat
 from opd_jax.config import ChatFormat, Inference, Source
 from opd_jax.console import say
 from opd_jax.data.batch import Episode
-from opd_jax.data.conversations import PROMPT_COLUMNS, Conversation, checksum, source_rows, to_conversation
+from opd_jax.data.conversations import PROMPT_COLUMNS, Conversation, source_rows, to_conversation
 from opd_jax.data.rows import Row
 from opd_jax.errors import UserError
 from opd_jax.files import append, json_line, location, output_file
-from opd_jax.inference.generate import Generator, loader_for, resolve_for_inference
+from opd_jax.fingerprints import checksum
 from opd_jax.models.flops import Work, flops
+from opd_jax.parallel import hosts
+from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
 
 Data = str | Path | Sequence[str | dict[str, Any]]
 

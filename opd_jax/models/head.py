@@ -9,14 +9,15 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float
 
 from opd_jax.data.batch import Inputs
-from opd_jax.hardware import project, round_up, tiles
 from opd_jax.models.attention import PackedRows
 from opd_jax.models.kernels import KernelRows
 from opd_jax.models.layers import Hidden
 from opd_jax.models.model import Model
 from opd_jax.objectives.divergences import LogProbs
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.sharding import ROW_AXES, constrain
+from opd_jax.parallel.devices import round_up, tiles
+from opd_jax.parallel.mesh import ROW_AXES, constrain
+from opd_jax.parallel.products import project
 
 
 def hidden_states(model: Model, inputs: Inputs, remat: bool = False) -> Hidden:

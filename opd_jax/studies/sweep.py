@@ -19,9 +19,9 @@ from rich.table import Table
 from opd_jax.checkpoints.run import Run
 from opd_jax.config import Config, load_config
 from opd_jax.console import printable, say
-from opd_jax.data.conversations import checksum
 from opd_jax.errors import UserError
 from opd_jax.files import location, read_json
+from opd_jax.fingerprints import checksum
 from opd_jax.training.checks import MeaninglessError, check_config
 from opd_jax.training.loop import train
 

@@ -1,0 +1,1 @@
+"""Meshes, hosts and signals, and what is tuned to a device."""

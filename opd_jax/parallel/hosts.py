@@ -1,0 +1,74 @@
+"""Several hosts running one program: starting them, and agreeing on things.
+
+With one host, each function here does the obvious thing without communicating.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from opd_jax.console import console
+from opd_jax.errors import UserError
+
+Value = TypeVar("Value")
+
+
+def connect(coordinator: str = "", processes: int | None = None, process_id: int | None = None) -> None:
+    """Joins the other hosts: as the arguments say, or as JAX finds them on Cloud TPU and under Slurm's srun."""
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if any((coordinator, processes is not None, process_id is not None)):
+        if not coordinator or processes is None or process_id is None or not 0 <= process_id < processes:
+            raise UserError("Give all of --coordinator HOST:PORT, --processes N and a --process-id from 0 to N - 1.")
+        loopback = coordinator.startswith(("127.", "localhost:"))
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator if loopback else None,
+        )
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        jax.distributed.initialize()
+    elif find_spec("libtpu") and "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu"):
+        with suppress(ValueError):  # the library is installed, but this is no Cloud TPU
+            jax.distributed.initialize()
+    else:
+        return
+    console.quiet = not is_leader()
+
+
+def is_leader() -> bool:
+    """The host that writes logs and results."""
+    return jax.process_index() == 0
+
+
+def gather(value: Value) -> list[Value]:
+    """Every host's `value`, which must be plain JSON. All hosts must call this together."""
+    if jax.process_count() == 1:
+        return [value]
+    data = np.frombuffer(json.dumps(value, default=str).encode(), np.uint8)
+    size = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    # Few sizes, so few compilations. JSON ignores the spaces.
+    padded = np.pad(data, (0, max(4096, 1 << size.bit_length()) - len(data)), constant_values=ord(" "))
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def on_leader(action: Callable[[], Value]) -> Value:
+    """Runs `action` on the leader. Every host gets its result, or its error."""
+    if jax.process_count() == 1:
+        return action()
+    try:
+        outcome: dict[str, Any] = {"result": action() if is_leader() else None}
+    except (UserError, OSError) as error:
+        outcome = {"error": str(error)}
+    outcome = gather(outcome)[0]
+    if "error" in outcome:
+        raise UserError(outcome["error"])
+    return outcome["result"]

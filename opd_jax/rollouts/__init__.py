@@ -1,0 +1,1 @@
+"""The student writes: the scheduler, the decode loop and its cache."""

@@ -1,0 +1,1 @@
+"""Questions about runs: sweeps, the search for a rate, gradient variance and plans."""
