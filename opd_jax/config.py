@@ -118,8 +118,15 @@ class Sampling(Settings):
         default=1.0, gt=0, le=1, description="draw from the likeliest tokens with this much probability"
     )
     slots: NonNegativeInt = Field(
-        default=0, description="sequences sampled at once on each data shard (default: by memory)"
+        default=0, description="most sequences sampled at once on each copy of the model (default: by memory)"
     )
+    cache_tokens: NonNegativeInt = Field(
+        default=0, description="most tokens in the cache of each copy of the model (default: the free memory)"
+    )
+    cache_dtype: Literal["auto", "bfloat16", "int8"] = Field(
+        default="auto", description="of keys and values: bfloat16 or int8 (default: that of computation)"
+    )
+    tensor: NonNegativeInt = Field(default=0, description="devices that share a copy of the model (default: fastest)")
 
 
 class LossChoice(Settings):
@@ -181,7 +188,6 @@ class Inference(Generation, ChatFormat):
     """The options of `sample`, `score` and `evaluate`."""
 
     dtype: Dtype = Field(default="bfloat16", description="dtype of computation")
-    tensor: NonNegativeInt = Field(default=0, description="size of the mesh's tensor axis (default: by memory)")
     attention: Attention = Field(default="auto", description="blockwise avoids the device's own kernel")
     yarn_factor: NonNegativeFloat = Field(
         default=0, description="extend the context by this factor, with YaRN rope scaling"

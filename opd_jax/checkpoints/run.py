@@ -23,6 +23,8 @@ _FREE = (
     "eval.",
     "batch.micro_tokens",
     "sampling.slots",
+    "sampling.cache_tokens",
+    "sampling.tensor",
 )
 _LOCATIONS = (".model", ".path", ".teacher", ".template")
 

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Conversations:
         self.max_tokens = min(settings.max_tokens, context)
         self._try_each_form(items)
         self.items = self._drop_long_prompts(items, settings)
+        self.counts = {"rows": len(self.items), "long prompts dropped": len(items) - len(self.items)}
+        self.total_sampling_flops = sum(map(self.sampling_flops, range(len(self))))
         self.checksum = checksum((for_teacher(teacher, item.row, item.messages), item.row) for item in self.items)
 
     def __len__(self) -> int:
@@ -55,6 +58,10 @@ class Conversations:
 
     def sampling_flops(self, index: int) -> int:
         return int(self.items[index].row.values.get("sampling_flops") or 0)
+
+    def reference(self, index: int) -> Any:
+        """What the reward grades against."""
+        return self.items[index].row.values["reference"]
 
     def longest_prompts(self) -> tuple[int, int]:
         """The student's, and either model's. Estimates: a longer one costs a compilation, and nothing else."""
@@ -123,6 +130,8 @@ class Documents:
     def __init__(self, texts: list[str], settings: Source, chat: Chat, context: int):
         self.windows = windows(texts, chat, min(settings.window_tokens, context))
         self.checksum = checksum(texts)
+        self.counts = {"documents": len(texts), "windows": len(self.windows)}
+        self.total_sampling_flops = 0
 
     def __len__(self) -> int:
         return len(self.windows)

@@ -56,9 +56,9 @@ def reward(experiment: Experiment, groups: list[Group]) -> list[Group]:
     assert experiment.grader
     responses, references = [], []
     for group in groups:
-        item = cast(Conversations, experiment.sources[group.source]).items[group.row]
+        reference = cast(Conversations, experiment.sources[group.source]).reference(group.row)
         responses += [experiment.chat.reply(episode) for episode in group.episodes]
-        references += [item.row.values["reference"]] * len(group.episodes)
+        references += [reference] * len(group.episodes)
     scores = [verdict["correct"] for verdict in experiment.grader.grade(responses, references)]
     rewards = np.array(scores, float).reshape(-1, experiment.config.batch.samples_per_prompt)
     advantages = experiment.config.reward.coefficient * group_centred(rewards)

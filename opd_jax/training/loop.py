@@ -51,7 +51,7 @@ def _train(experiment: Experiment, run: Run, start: int) -> None:
         trainer.restore(run.path, start)
     hosts.on_leader(lambda: run.start(config, experiment.inputs))
     _introduce(experiment, start)
-    data_set_flops = sum(source.sampling_flops(row) for source in experiment.sources for row in range(len(source)))
+    data_set_flops = sum(source.total_sampling_flops for source in experiment.sources)
     done, saved, saved_at, skipped = start, start, time.monotonic(), 0
 
     def save() -> None:
