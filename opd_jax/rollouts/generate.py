@@ -36,9 +36,14 @@ def loader_for(models: Sequence[StoredModel], options: Inference) -> Loader:
 
 
 class Generator:
-    """Measures the prompts first, so that none fails late and all calls have one shape."""
+    """Measures the prompts first, so that none fails late and all calls have one shape.
 
-    def __init__(self, conversations: Iterable[Conversation], chat: Chat, settings: Generation, context: int):
+    An unset `max_new_tokens` is cut to what the context leaves, and with `clip` so is one that was set.
+    """
+
+    def __init__(
+        self, conversations: Iterable[Conversation], chat: Chat, settings: Generation, context: int, clip: bool = False
+    ):
         self.chat, self.samples, self.seed = chat, settings.samples, settings.seed
         self.count = self.width = 0
         remaining = iter(conversations)
@@ -46,7 +51,7 @@ class Generator:
             self.count += len(chunk) * self.samples
             self.width = max(self.width, *map(len, chat.prompts([item.prompt for item in chunk])))
         new_tokens = settings.max_new_tokens
-        if "max_new_tokens" not in settings.model_fields_set:
+        if clip or "max_new_tokens" not in settings.model_fields_set:
             new_tokens = max(1, min(new_tokens, context - self.width))
         check_context(self.width, new_tokens, context)
         self.sampling = settings.part(Sampling, max_new_tokens=new_tokens)
