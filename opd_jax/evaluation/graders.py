@@ -21,6 +21,7 @@ Verdict = dict[str, Any]  # has at least "correct": a bool, or a score
 
 
 class Grader(NamedTuple):
+    name: str
     reference: Callable[[Row, str], Any]  # what to grade against, from a row and the name of its answer column
     grade: Callable[[Sequence[str], Sequence[Any]], list[Verdict]]
 
@@ -62,10 +63,10 @@ def _ifeval(responses: Sequence[str], references: Sequence[tuple[Any, Any]]) -> 
 
 
 GRADERS = {
-    "math": Grader(_answers, _maths),
-    "exact_match": Grader(_answers, functools.partial(_each, exact_match)),
-    "contains": Grader(_answers, functools.partial(_each, contains_answer)),
-    "ifeval": Grader(_instructions, _ifeval),
+    "math": Grader("math", _answers, _maths),
+    "exact_match": Grader("exact_match", _answers, functools.partial(_each, exact_match)),
+    "contains": Grader("contains", _answers, functools.partial(_each, contains_answer)),
+    "ifeval": Grader("ifeval", _instructions, _ifeval),
 }
 
 
@@ -86,7 +87,7 @@ def find_grader(name: str) -> Grader:
             raise UserError(f"{name} should return a finite number, but on {row.where}: {error!r}") from error
         return score if isinstance(score, bool) else float(score)
 
-    return Grader(lambda row, column: row, functools.partial(_each, check))
+    return Grader(name, lambda row, column: row, functools.partial(_each, check))
 
 
 def _import_function(name: str) -> Callable[[str, dict[str, Any]], Any]:

@@ -1,0 +1,128 @@
+"""The user's own code, named as FILE.py:NAME or module:NAME: loading it, fingerprinting it and reporting its errors."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from opd_jax.errors import UserError
+from opd_jax.fingerprints import checksum
+
+_PACKAGE = Path(__file__).parent
+_imported: dict[str, str] = {}  # the code that each of the user's modules had when it was last loaded
+
+
+@dataclass(frozen=True)
+class Extension:
+    """Equal as long as the code is, so that loading it again compiles nothing."""
+
+    name: str
+    function: Callable[..., Any] = field(compare=False)
+    fingerprint: str = ""  # empty if built in
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def takes(self, keyword: str) -> bool:
+        """By that name, or among its **keywords."""
+        return keyword in self.parameters or any(each.kind is each.VAR_KEYWORD for each in self.parameters.values())
+
+
+def find(name: str, kind: str, built_in: Mapping[str, Callable[..., Any]]) -> Extension:
+    """One of the `built_in` things of this `kind`, or the user's."""
+    if name in built_in:
+        return Extension(name, built_in[name])
+    if ":" not in name:
+        raise UserError(f"There is no {kind} {name}. Choose {', '.join(built_in)}, or your own as FILE.py:NAME.")
+    return load(name)
+
+
+def load(name: str) -> Extension:
+    module, _, attribute = name.rpartition(":")
+    is_file = module.endswith(".py")
+    path = Path(module).expanduser().resolve()
+    for folder in (Path.cwd(), path.parent) if is_file else (Path.cwd(),):  # as under `python FILE` and `python -m`
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    with reporting(f"Cannot load {name}"):
+        if module == "__main__":  # a notebook has no file, and a script holds much else
+            function = getattr(sys.modules[module], attribute)
+            return Extension(name, function, checksum([inspect.getsource(function)]))
+        file = path if is_file else _file_of(module)
+        sources = _sources("" if is_file else module, file, {}) if file else {}
+        _forget_if_edited(sources)
+        function = (
+            runpy.run_path(str(path))[attribute] if is_file else getattr(importlib.import_module(module), attribute)
+        )
+        if not callable(function):
+            raise TypeError(f"{attribute} is not a function or class")
+        return Extension(name, function, checksum(sorted(sources.values())))
+
+
+@contextmanager
+def reporting(what: str) -> Iterator[None]:
+    """Turns whatever the user's code raises, even `sys.exit`, into an error that shows the user's own lines."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(Path(frame.filename))]
+        lines = "".join(traceback.format_list(frames[-5:])).rstrip()
+        cause = str(error) if isinstance(error, UserError) else repr(error)
+        raise UserError(f"{what}: {cause}" + (f"\n{lines}" if lines else "")) from error
+
+
+def _is_users(file: Path) -> bool:
+    installed = {"site-packages", "dist-packages"} & set(file.parts)
+    ours_or_pythons = file.is_relative_to(_PACKAGE) or file.is_relative_to(Path(inspect.__file__).parent)
+    return not (installed or ours_or_pythons or file.name.startswith("<frozen"))
+
+
+def _file_of(module: str) -> Path | None:
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(module)
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            return Path(spec.origin)
+    return None
+
+
+def _sources(module: str, file: Path, found: dict[str, str]) -> dict[str, str]:
+    """The code of `file` and of the user's other modules that it imports, without comments or layout."""
+    tree = ast.parse(file.read_bytes(), str(file))
+    found[module] = ast.unparse(tree)
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    for name in _imports(tree, package):
+        top = name.partition(".")[0]
+        if top in sys.stdlib_module_names or ((root := _file_of(top)) and not _is_users(root)):
+            continue  # looking inside a library would import it
+        if name not in found and (imported := _file_of(name)) and _is_users(imported):
+            _sources(name, imported, found)
+    return found
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))
+
+
+def _forget_if_edited(sources: dict[str, str]) -> None:
+    """Or a notebook would run the old code under the new fingerprint."""
+    modules = {name: code for name, code in sources.items() if name}
+    if any(_imported.get(name, code) != code for name, code in modules.items()):
+        for name in modules:
+            if cached := getattr(sys.modules.pop(name, None), "__cached__", None):
+                Path(cached).unlink(missing_ok=True)  # Python dates it only to the second
+    _imported.update(modules)
