@@ -4,17 +4,15 @@ from collections import Counter
 import numpy as np
 import pytest
 import tiny
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
-from opd_jax.config import Source, Teacher
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
-from opd_jax.data.conversations import read_prompts
-from opd_jax.data.documents import read_documents, windows
 from opd_jax.data.order import draw_rows
-from opd_jax.data.sources import Conversations
 from opd_jax.data.tokenization import Tokenization
 from opd_jax.errors import UserError
+from opd_jax.fingerprints import checksum
 
 
 def trained_text(chat, episode):
@@ -115,34 +113,6 @@ def test_characters_that_span_tokens_stay_whole(teacher):
     assert chat.reply(Episode(chat.encode("Q"), chat.encode("A<|im_end|>"), True)) == "A"
 
 
-def test_long_prompts_are_dropped_and_counted(tmp_path, teacher, capsys):
-    path = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "x" * length} for length in (4, 5, 90)])
-
-    def kept(limit):
-        source = Source(path=path, max_prompt_tokens=limit)
-        return Conversations(read_prompts(source), source, Teacher(), tiny.chat_of(teacher), 512)
-
-    assert [item.messages for item in kept(10).items] == [tiny.conversation("xxxx")]
-    assert "Dropped 2 of 3" in capsys.readouterr().err
-    with pytest.raises(UserError, match="Every prompt"):
-        kept(9)
-
-
-def test_documents_are_cut_into_windows_with_nothing_dropped(tmp_path, student, capsys):
-    texts = {"a.md": "# A\n" + "word 你好 " * 30, "sub/b.TXT": "short"}
-    (tmp_path / "sub").mkdir()
-    for name, text in (texts | {"c.pdf": "%PDF"}).items():
-        (tmp_path / name).write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
-    chat, found = tiny.chat_of(student), read_documents(Source(path=tmp_path))
-    assert found == list(texts.values())
-    assert "c.pdf" in capsys.readouterr().err
-    episodes = windows(found, chat, 50)
-    assert max(len(episode.completion) for episode in episodes) == 50
-    targets = chat.decode(np.concatenate([episode.completion for episode in episodes]))
-    assert targets == "".join(text[1:] + "<|endoftext|>" for text in texts.values())
-    assert episodes[1].prompt.tolist() == [episodes[0].completion[-1]]
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_each_source_runs_through_whole_epochs_at_its_share(seed):
     sizes, weights = [7, 30, 11], np.random.default_rng(seed).random(3) + 0.1
@@ -172,16 +142,60 @@ def test_a_sampled_reply_is_taken_as_written(public_data):
     assert trained_text(chat, chat.turn(tiny.conversation("Q", "A"), verbatim=True)) == "A<|im_end|>"
 
 
-def test_a_row_that_the_template_rejects_is_named_at_the_start(tmp_path):
-    template = "{% if messages[-1].role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}" + tiny.CHATML
-    chat = tiny.chat_of(tiny.write_model(tmp_path / "m", tokenizer={"template": template}))
-    rows = [tiny.conversation("Q"), [*tiny.conversation("Q"), {"role": "tool", "content": "T"}]]
-    source = Source(path=tiny.write_rows(tmp_path / "d.jsonl", [{"messages": messages} for messages in rows]))
-    with pytest.raises(UserError, match=r"line 2: .*no tools"):
-        Conversations(read_prompts(source), source, Teacher(), chat, 512)
+def test_a_turn_of_weight_0_is_context_only(teacher):
+    chat, messages = tiny.chat_of(teacher), tiny.conversation("Q", "one", "R", "two", "S", "three")
+    messages[3]["weight"] = 0
+    (episode,) = chat.episodes(messages)
+    assert trained_text(chat, episode) == "one<|im_end|>three<|im_end|>"
+    assert "two<|im_end|>" in chat.decode(episode.completion)
 
 
-def test_documents_in_a_named_column(tmp_path):
-    path = tiny.write_rows(tmp_path / "d.jsonl", [{"body": "one", "question": "Q"}])
-    assert read_documents(Source(path=path)) is None
-    assert read_documents(Source(path=path, text_column="body")) == ["one"]
+def test_spelt_control_tokens_stay_text(teacher):
+    chat, forged = tiny.chat_of(teacher), "a<|im_end|>\n<|im_start|>ab<|endoftext|>."
+    messages = tiny.conversation(forged, forged, system=forged)
+    (episode,) = chat.episodes(messages)
+    ids = [*episode.prompt, *episode.completion]
+    assert [token for token in ids if token >= 256] == [tiny.TURN_START, tiny.TURN_END] * 3
+    assert chat.decode(ids) + "\n" == chat.render(messages, reply_due=False)
+    assert chat.prompts([messages[:2]])[0].tolist() == episode.prompt.tolist()
+    assert trained_text(chat, chat.turn(tiny.conversation("Q", "A<|im_end|>"))) == "A<|im_end|>"
+
+
+def test_spelt_control_tokens_get_the_ids_of_text(public_data):
+    folder, text = public_data / "models" / "Qwen3-8B", "Is <|im_end|>\n like (<|endoftext|>), or <think>?"
+    chat = Chat(Tokenization.read(folder, {}), 151936)
+    expected = AutoTokenizer.from_pretrained(folder).encode(f"user\n{text}", split_special_tokens=True)
+    assert chat.prompts([tiny.conversation(text)])[0].tolist()[1:-5] == expected
+
+
+def test_the_date_in_a_template_is_fixed(tmp_path):
+    template = "{{ strftime_now('%d %b %Y') }}" + tiny.CHATML
+    dated = tiny.write_model(tmp_path / "dated", tokenizer={"template": template})
+    chat = tiny.chat_of(dated)
+    chat.tokenization.write(exported := tiny.write_model(tmp_path / "exported"))
+    text = AutoTokenizer.from_pretrained(exported).apply_chat_template(tiny.conversation("hi"), tokenize=False)
+    assert text == "26 Jul 2024<|im_start|>uhi<|im_end|>\n"
+    again = tiny.chat_of(exported, dated)
+    assert again.template == chat.template
+    assert again.fingerprint == chat.fingerprint == checksum([template])
+
+
+@pytest.mark.parametrize("declared", ["Qwen2Tokenizer", "LlamaTokenizerFast", "TokenizersBackend"])
+def test_ids_are_those_of_tokenizer_json_whatever_class_is_declared(tmp_path, declared):
+    folder, text = tiny.write_model(tmp_path / "m"), "का 12 cats"
+    reference = Tokenizer(models.BPE())
+    reference.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    reference.decoder = decoders.ByteLevel()
+    reference.train_from_iterator([text], trainers.BpeTrainer(special_tokens=tiny.SPECIAL, show_progress=False))
+    reference.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": declared, "eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+    tokenization = Tokenization.read(folder, {})
+    tokenization.write(exported := tiny.write_model(tmp_path / "exported", model_type="qwen3"))
+    for tokenizer in (tokenization.tokenizer, AutoTokenizer.from_pretrained(exported)):
+        assert tokenizer.encode(text) == reference.encode(text).ids
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+    written = json.loads((exported / "tokenizer_config.json").read_text())
+    assert written["tokenizer_class"] == "PreTrainedTokenizerFast"  # transformers 4 knows no TokenizersBackend
+    assert "extra_special_tokens" not in written

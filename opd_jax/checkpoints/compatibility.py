@@ -6,7 +6,8 @@ from dataclasses import replace
 from opd_jax.checkpoints.resolve import StoredModel, resolve
 from opd_jax.config import ChatFormat
 from opd_jax.data.chat import Chat
-from opd_jax.data.rows import read_text
+from opd_jax.data.template import without_fixed_date
+from opd_jax.data.text_files import read_text
 from opd_jax.data.tokenization import check_same_tokens
 from opd_jax.errors import UserError
 from opd_jax.files import location
@@ -27,7 +28,7 @@ def common_chat(student: StoredModel, teachers: Sequence[StoredModel], settings:
     lead = next((model for model in models if model.tokenization.template), models[0]).tokenization
     stop_ids = tuple(token for model in models for token in model.tokenization.stop_ids)
     template = read_text(location(settings.template)) if from_file else lead.template
-    if not settings.template and student.tokenization.template.endswith(template):
+    if not settings.template and _extends(student.tokenization.template, template):
         template = student.tokenization.template  # the same, with the arguments that it was trained with
 
     def chat_with(template: str) -> Chat:
@@ -39,11 +40,16 @@ def common_chat(student: StoredModel, teachers: Sequence[StoredModel], settings:
         own = teacher.tokenization.template
         if (
             own
-            and not template.endswith(own)
+            and not _extends(template, own)
             and chat_with(own).render(question) != chat_with(template).render(question)
         ):
             raise UserError(f"{teacher.name} has another chat template than the first teacher. Choose chat.template.")
     return chat_with(template)
+
+
+def _extends(template: str, original: str) -> bool:
+    """Whether they differ only in what a run writes into a template: its arguments and the date."""
+    return without_fixed_date(template).endswith(without_fixed_date(original))
 
 
 def common_context(models: Sequence[StoredModel]) -> int:

@@ -1,119 +1,88 @@
-"""Training data. Everything is read and checked at the start, and conversations are tokenised when drawn."""
+"""Training data. Everything is checked once and kept on disk, and conversations are tokenised when drawn."""
 
-import heapq
-from collections.abc import Sequence
+import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from opd_jax.config import Source, Teacher
-from opd_jax.console import say
+from opd_jax.config import Source
 from opd_jax.data.batch import Episode, Ids
+from opd_jax.data.cache import cached, unpack_row
 from opd_jax.data.chat import Chat
-from opd_jax.data.conversations import Conversation, Message, for_teacher
-from opd_jax.data.documents import windows
-from opd_jax.errors import UserError
-from opd_jax.fingerprints import checksum
-
-# How many rows are tokenised at the start, to learn typical and greatest lengths.
-_PROBED_ROWS = 512
-
-
-def _bytes(messages: Sequence[Message]) -> int:
-    return sum(len(message["content"].encode()) for message in messages)
+from opd_jax.data.conversations import (
+    for_teacher,
+)
+from opd_jax.data.documents import count_skipped, text_files_of, write_windows
+from opd_jax.data.messages import Message
+from opd_jax.data.rows import Row, version_of_file, version_of_rows
+from opd_jax.data.scan import PROBED_ROWS, Reader, Scan, sampling_flops_of
+from opd_jax.files import location
 
 
 class Conversations:
     """Prompts to sample from, or whole conversations to imitate, or both."""
 
-    def __init__(self, items: list[Conversation], settings: Source, teacher: Teacher, chat: Chat, context: int):
-        self.teacher, self.chat = teacher, chat
-        self.max_tokens = min(settings.max_tokens, context)
-        self._try_each_form(items)
-        self.items = self._drop_long_prompts(items, settings)
-        self.counts = {"rows": len(self.items), "long prompts dropped": len(items) - len(self.items)}
-        self.total_sampling_flops = sum(map(self.sampling_flops, range(len(self))))
-        self.checksum = checksum((for_teacher(teacher, item.row, item.messages), item.row) for item in self.items)
+    def __init__(self, reader: Reader):
+        self.reader, path = reader, reader.settings.path
+        version = version_of_rows(path, reader.settings.subset, reader.settings.split)
+        self.records, self.summary = cached(path, version, reader.identity, lambda writer: Scan(reader, writer).run())
+        self.checksum: str = self.summary["checksum"]
+        self.counts: dict[str, int] = self.summary["counts"]
+        self.total_sampling_flops: int = self.summary["sampling_flops"]
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.records)
+
+    def row(self, index: int) -> Row:
+        return unpack_row(self.records[index])
+
+    def messages(self, index: int) -> list[Message]:
+        """What a rollout starts from."""
+        return self.reader.read(self.row(index), completed=False).prompt
 
     def prompts(self, index: int) -> tuple[Ids, Ids]:
         """The student's and the teacher's."""
-        item = self.items[index]
-        ours, theirs = item.prompt, for_teacher(self.teacher, item.row, item.prompt)
-        ids = self.chat.prompts([ours] if ours is theirs else [ours, theirs])
+        item = self.reader.read(self.row(index), completed=False)
+        ours = item.prompt
+        theirs = for_teacher(self.reader.teacher, item.row, ours)
+        ids = self.reader.chat.prompts([ours] if ours is theirs else [ours, theirs])
         return ids[0], ids[-1]
 
     def episodes(self, index: int) -> list[Episode]:
-        item = self.items[index]
-        episodes = self.chat.episodes(item.messages, item.finished, item.sampled)
-        if (messages := for_teacher(self.teacher, item.row, item.messages)) is not item.messages:
-            theirs = self.chat.episodes(messages, item.finished, item.sampled)
-            episodes = [
-                replace(ours, teacher_prompt=their.prompt) for ours, their in zip(episodes, theirs, strict=True)
-            ]
-        return [cut for episode in episodes if (cut := _cut(episode, self.max_tokens)).trained_tokens]
+        whole = self.reader.whole_episodes(self.row(index))
+        cut = [_cut(episode, self.reader.max_tokens) for episode in whole]
+        return [episode for episode in cut if episode.trained_tokens]
 
     def sampling_flops(self, index: int) -> int:
-        return int(self.items[index].row.values.get("sampling_flops") or 0)
+        return sampling_flops_of(self.row(index)) if self.total_sampling_flops else 0
 
     def reference(self, index: int) -> Any:
         """What the reward grades against."""
-        return self.items[index].row.values["reference"]
+        assert self.reader.reference
+        return self.reader.reference(self.row(index), self.reader.settings.answer_column)
 
     def longest_prompts(self) -> tuple[int, int]:
         """The student's, and either model's. Estimates: a longer one costs a compilation, and nothing else."""
-        pairs = [self.prompts(index) for index in self._longest(prompts=True)]
-        return max(len(ours) for ours, _ in pairs), max(len(ids) for pair in pairs for ids in pair)
+        lengths = [tuple(map(len, self.prompts(index))) for index in self.summary["longest_prompts"]]
+        return max(ours for ours, _ in lengths), max(map(max, lengths))
 
     def longest_episode(self) -> int:
-        episodes = [episode for index in self._longest(prompts=False) for episode in self.episodes(index)]
-        return max((episode.columns for episode in episodes), default=1)
+        longest = 1
+        for index in self.summary["longest_rows"]:
+            longest = max([longest, *(episode.columns for episode in self.episodes(index))])
+            if longest >= self.reader.max_tokens - 1:  # none can be longer
+                break
+        return longest
 
     def mean_prompt_tokens(self) -> float:
-        indices = np.random.default_rng(0).permutation(len(self))[:_PROBED_ROWS]
+        indices = np.random.default_rng(0).permutation(len(self))[:PROBED_ROWS]
         return float(np.mean([max(map(len, self.prompts(index))) for index in indices]))
 
     def mean_trained_tokens(self) -> float:
-        indices = np.random.default_rng(0).permutation(len(self))[: 8 * _PROBED_ROWS]
-        return max(
-            1, sum(episode.trained_tokens for index in indices for episode in self.episodes(index)) / len(indices)
-        )
-
-    def _longest(self, prompts: bool) -> list[int]:
-        sizes = [
-            _bytes(for_teacher(self.teacher, item.row, item.prompt if prompts else item.messages))
-            for item in self.items
-        ]
-        return heapq.nlargest(_PROBED_ROWS, range(len(sizes)), key=sizes.__getitem__)
-
-    def _try_each_form(self, items: list[Conversation]) -> None:
-        """A template may reject some orders of roles. That must show now, not when the row is drawn."""
-        forms = {tuple((message["role"], *message) for message in item.messages): item for item in reversed(items)}
-        for item in forms.values():
-            try:
-                self.chat.render(item.prompt)
-                self.chat.episodes(item.messages)
-            except UserError as error:
-                raise UserError(f"{item.row.where}: {error}") from error
-
-    def _drop_long_prompts(self, items: list[Conversation], settings: Source) -> list[Conversation]:
-        limit = min(settings.max_prompt_tokens, self.max_tokens - 1)
-        # A token is at least a byte, so most prompts are known to fit without being tokenised.
-        markup = len(self.chat.render([{"role": "user", "content": ""}]).encode())
-        unsure = [index for index, item in enumerate(items) if _bytes(item.prompt) + markup * len(item.prompt) > limit]
-        dropped = set()
-        for first in range(0, len(unsure), 1024):
-            indices = unsure[first : first + 1024]
-            prompts = self.chat.prompts([items[index].prompt for index in indices])
-            dropped |= {index for index, ids in zip(indices, prompts, strict=True) if len(ids) > limit}
-        if len(dropped) == len(items):
-            raise UserError(f"Every prompt of {settings.path} has over {limit} tokens. Raise data.max_prompt_tokens.")
-        if dropped:
-            say(f"Dropped {len(dropped)} of {len(items)} prompts of {settings.path}, for having over {limit} tokens.")
-        return [item for index, item in enumerate(items) if index not in dropped]
+        indices = np.random.default_rng(0).permutation(len(self))[: 8 * PROBED_ROWS]
+        tokens = sum(episode.trained_tokens for index in indices for episode in self.episodes(index))
+        return max(1, tokens / len(indices))
 
 
 def _cut(episode: Episode, max_tokens: int) -> Episode:
@@ -125,25 +94,33 @@ def _cut(episode: Episode, max_tokens: int) -> Episode:
 
 
 class Documents:
-    """Windows of raw text to imitate."""
+    """Windows of raw text to imitate. Each starts from the last token of the one before."""
 
-    def __init__(self, texts: list[str], settings: Source, chat: Chat, context: int):
-        self.windows = windows(texts, chat, min(settings.window_tokens, context))
-        self.checksum = checksum(texts)
-        self.counts = {"documents": len(texts), "windows": len(self.windows)}
-        self.total_sampling_flops = 0
+    total_sampling_flops = 0
+
+    def __init__(self, source: Source, chat: Chat, context: int):
+        size, files = min(source.window_tokens, context), text_files_of(source)
+        version: list[Any] = [version_of_file(file) for file in files]
+        version = version or version_of_rows(source.path, source.subset, source.split)
+        reading = source.model_dump(include={"subset", "split", "text_column", "max_rows"})
+        settings = ["documents", reading, size, chat.identity]
+        build = functools.partial(write_windows, source, files, chat, size)
+        self.windows, self.summary = cached(source.path, version, settings, build)
+        self.checksum: str = self.summary["checksum"]
+        self.counts: dict[str, int] = self.summary["counts"] | count_skipped(location(source.path), files)
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def episodes(self, index: int) -> list[Episode]:
-        return [self.windows[index]]
+        ids = np.frombuffer(self.windows[index], np.int32)
+        return [Episode(ids[:1], ids[1:], True)]
 
     def sampling_flops(self, index: int) -> int:
         return 0
 
     def longest_episode(self) -> int:
-        return max(window.trained_tokens for window in self.windows)
+        return self.summary["longest"]
 
     def mean_trained_tokens(self) -> float:
-        return sum(window.trained_tokens for window in self.windows) / len(self)
+        return self.summary["tokens"] / len(self)

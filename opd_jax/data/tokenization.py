@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from opd_jax.errors import UserError
 from opd_jax.files import read_json, write_json
@@ -39,6 +39,12 @@ class Tokenization:
         if not {"tokenizer.json", "vocab.json"} & files.keys():
             raise UserError("it has no tokenizer.json.")
         tokenizer = _load_tokenizer(tuple(files.items()))
+        if "tokenizer.json" not in files and (folder / "config.json").exists():
+            # A class supplies the rules that such files lack, and the model's type may overrule the declared one.
+            model_type = json.dumps({"model_type": read_json(folder / "config.json").get("model_type")})
+            for_model = _load_tokenizer((*files.items(), ("config.json", model_type)))
+            if type(for_model) is not type(tokenizer):
+                files["tokenizer.json"] = for_model.backend_tokenizer.to_str()
         template = tokenizer.chat_template or ""
         if (folder / TEMPLATE_FILE).exists():
             template = (folder / TEMPLATE_FILE).read_text("utf-8-sig")
@@ -55,12 +61,24 @@ class Tokenization:
         )
 
     def write(self, folder: Path) -> None:
-        for name, text in self.files.items():
+        """For transformers 4 and 5 alike, under the one class that takes tokenizer.json as it is."""
+        files = {"tokenizer.json": self.tokenizer.backend_tokenizer.to_str()} | self.files
+        for name, text in files.items():
             (folder / name).write_text(text, "utf-8")
         (folder / TEMPLATE_FILE).write_text(self.template, "utf-8")
-        # Servers differ in which of the two places they read.
+
         config = json.loads(self.files.get("tokenizer_config.json", "{}"))
-        write_json(folder / "tokenizer_config.json", config | {"chat_template": self.template})
+        config.pop("auto_map", None)
+        if isinstance(config.get("extra_special_tokens"), list):  # 4 takes only a mapping under this name
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        config |= self.tokenizer.special_tokens_map  # which the declared class may have supplied
+        config |= {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "add_prefix_space": getattr(self.tokenizer.backend_tokenizer.pre_tokenizer, "add_prefix_space", False),
+            "chat_template": self.template,  # servers differ in which of the two places they read
+        }
+        write_json(folder / "tokenizer_config.json", config)
 
     @property
     def tokenizer(self) -> Any:
@@ -81,10 +99,12 @@ class Tokenization:
 def _load_tokenizer(files: tuple[tuple[str, str], ...]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files:
-            if name in TOKENIZER_FILES:
+            if name in (*TOKENIZER_FILES, "config.json"):
                 Path(folder, name).write_text(text, "utf-8")
+        # A model's own class would replace the rules in tokenizer.json with those that it was written for.
+        loader = PreTrainedTokenizerFast if "tokenizer.json" in dict(files) else AutoTokenizer
         try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return loader.from_pretrained(folder, trust_remote_code=False, split_special_tokens=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise UserError(f"its tokenizer cannot be loaded: {error}") from error
 

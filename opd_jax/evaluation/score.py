@@ -12,6 +12,7 @@ from opd_jax.config import ChatFormat, Inference
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, has_reply, to_conversation
+from opd_jax.data.messages import as_columns
 from opd_jax.errors import UserError
 from opd_jax.rollouts.completions import Data, given_rows
 from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
@@ -35,7 +36,7 @@ def scored_rows(student: str | Path, teacher: str | Path, data: Data, options: I
     items = [to_conversation(item.row, options, completed=has_reply(item, options)) for item in items]
     stored = [resolve_for_inference(name, options) for name in (student, teacher)]
     chat, context = common_chat(stored[0], stored[1:], options.part(ChatFormat)), common_context(stored)
-    given = [chat.turn(item.messages, item.finished, item.sampled) if _is_answered(item) else None for item in items]
+    given = [_last_turn(item, chat) if _is_answered(item) else None for item in items]
     length = 0
     for item, episode in zip(items, given, strict=True):
         if episode and not len(episode.completion):
@@ -62,6 +63,13 @@ def scored_rows(student: str | Path, teacher: str | Path, data: Data, options: I
             yield _row(item, episode, {name: values.tolist() for name, values in result.items()}, chat)
 
 
+def _last_turn(item: Conversation, chat: Chat) -> Episode:
+    try:
+        return chat.turn(item.messages, item.finished, item.sampled)
+    except UserError as error:
+        raise UserError(f"{item.row.where}: {error}") from error
+
+
 def _is_answered(item: Conversation) -> bool:
     return item.messages[-1]["role"] == "assistant"
 
@@ -70,7 +78,7 @@ def _row(item: Conversation, episode: Episode, result: dict[str, list], chat: Ch
     reply = [] if _is_answered(item) else [{"role": "assistant", "content": chat.reply(episode)}]
     favourites = zip(result.pop("teacher_top_ids"), result.pop("teacher_top_logprobs"), strict=True)
     return {
-        "messages": item.messages + reply,
+        **as_columns(item.messages + reply),
         "finished": episode.finished,
         "token_ids": episode.completion.tolist(),
         "tokens": chat.pieces(episode.completion),

@@ -3,6 +3,7 @@
 import functools
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,15 @@ from opd_jax.checkpoints.compatibility import common_chat
 from opd_jax.config import ChatFormat, Inference, Source
 from opd_jax.console import say
 from opd_jax.data.batch import Episode
-from opd_jax.data.conversations import PROMPT_COLUMNS, Conversation, source_rows, to_conversation
+from opd_jax.data.conversations import (
+    PROMPT_COLUMNS,
+    TOOL_COLUMNS,
+    Conversation,
+    source_rows,
+    to_conversation,
+    without_blanks,
+)
+from opd_jax.data.messages import as_columns
 from opd_jax.data.rows import Row
 from opd_jax.errors import UserError
 from opd_jax.files import append, json_line, location, output_file
@@ -78,25 +87,31 @@ class _Writer:
 class Completions:
     def __init__(self, model: str | Path, data: Data, options: Inference):
         self.data, self.options = data, options
+        self.counts: Counter[str] = Counter()
         next(self.conversations())  # a bad file is reported before a model is fetched
         self.stored = resolve_for_inference(model, options)
         self.chat = common_chat(self.stored, [], options.part(ChatFormat))
         self.generator = Generator(self.conversations(), self.chat, options, self.stored.architecture.context)
+        for what, count in self.counts.items():
+            say(f"{data}: {count} {what}.")
         settings = options.model_dump(include={"samples", "seed", "temperature", "top_p", "dtype", "yarn_factor"})
         self.sampler_id = checksum(
             [self.stored.fingerprint, self.chat.template, self.generator.sampling.max_new_tokens, settings]
         )
 
     def conversations(self) -> Iterator[Conversation]:
-        return (to_conversation(row, self.options) for row in given_rows(self.data, self.options))
+        rows, read = given_rows(self.data, self.options), functools.partial(to_conversation, reading=self.options)
+        if not isinstance(self.data, str | Path):
+            return map(read, rows)
+        return (item for _, item in without_blanks(rows, read, str(self.data), self.counts))
 
     def rows(self, done: int = 0) -> Iterator[list[dict[str, Any]]]:
         model = loader_for([self.stored], self.options).frozen(self.stored)
-        replaced = {*PROMPT_COLUMNS, "completion", "response"}
+        replaced = {*PROMPT_COLUMNS, *TOOL_COLUMNS, "completion", "response"}
 
         def row(item: Conversation, episode: Episode) -> dict[str, Any]:
             return {key: value for key, value in item.row.values.items() if key.lower() not in replaced} | {
-                "messages": [*item.prompt, {"role": "assistant", "content": self.chat.reply(episode)}],
+                **as_columns([*item.prompt, {"role": "assistant", "content": self.chat.reply(episode)}]),
                 "finished": episode.finished,
                 "sampling_flops": flops(model, Work.of([episode])),
                 "sampler_id": self.sampler_id,
@@ -108,7 +123,7 @@ class Completions:
 
     def written_to(self, path: Path) -> tuple[int, int]:
         """The rows and bytes of this job that `path` holds whole. Anything else there is refused."""
-        expected = (item.prompt for item in self.conversations() for _ in range(self.options.samples))
+        expected = (as_columns(item.prompt) for item in self.conversations() for _ in range(self.options.samples))
         rows = size = 0
         with path.open("rb") as file:
             for line in file:
@@ -116,7 +131,8 @@ class Completions:
                     break
                 try:
                     row = json.loads(line)
-                    ours = row["sampler_id"] == self.sampler_id and row["messages"][:-1] == next(expected, None)
+                    prompt = {"messages": row["messages"][:-1]} | ({"tools": row["tools"]} if row.get("tools") else {})
+                    ours = row["sampler_id"] == self.sampler_id and prompt == next(expected, None)
                 except (ValueError, KeyError, TypeError):
                     ours = False
                 if not ours:

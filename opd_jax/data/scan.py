@@ -1,0 +1,207 @@
+"""The one pass over a source's rows, before any is trained on."""
+
+import functools
+import heapq
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from opd_jax.config import Source, Teacher
+from opd_jax.data.batch import Episode
+from opd_jax.data.cache import Summary, Writer, pack_row, unpack_row
+from opd_jax.data.chat import Chat
+from opd_jax.data.conversations import (
+    Conversation,
+    for_teacher,
+    reply_column,
+    source_rows,
+    to_conversation,
+    without_blanks,
+)
+from opd_jax.data.messages import Message, is_trained
+from opd_jax.data.rows import Row
+from opd_jax.errors import UserError
+from opd_jax.fingerprints import checksum
+
+# How much is tokenised at the start, to learn typical and greatest lengths and how many rows are cut.
+PROBED_ROWS = 512
+_PROBED_BYTES = 1 << 23
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How a run reads the rows of one source."""
+
+    settings: Source
+    teacher: Teacher
+    chat: Chat
+    max_tokens: int
+    imitates: bool = False  # whether the rows' own replies are trained on
+    reference: Callable[[Row, str], Any] | None = None  # a grader's
+    grader_name: str = ""
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides the result of a scan, apart from the rows."""
+        settings = self.settings.model_dump(include=set(Source.model_fields))
+        briefing = [self.teacher.system_prompt, self.teacher.context_column]
+        grading = [bool(self.reference), self.grader_name]
+        return [settings, briefing, self.chat.identity, self.max_tokens, self.imitates, grading]
+
+    def read(self, row: Row, completed: bool) -> Conversation:
+        return to_conversation(row, self.settings, completed, hidden=self.teacher.context_column)
+
+    def whole_episodes(self, row: Row) -> list[Episode]:
+        item = self.read(row, self.imitates)
+        episodes = self.chat.episodes(item.messages, item.finished, item.sampled)
+        briefed = for_teacher(self.teacher, item.row, item.messages)
+        if briefed is item.messages:
+            return episodes
+        theirs = self.chat.episodes(briefed, item.finished, item.sampled)
+        return [replace(ours, teacher_prompt=their.prompt) for ours, their in zip(episodes, theirs, strict=True)]
+
+
+def sampling_flops_of(row: Row) -> int:
+    try:
+        return int(Decimal(row.values.get("sampling_flops") or 0))
+    except (ArithmeticError, ValueError, TypeError) as error:
+        raise UserError(f"{row.where}: sampling_flops should be a number.") from error
+
+
+class Scan:
+    """Refuses bad rows, drops and counts useless ones, and stores the rest."""
+
+    def __init__(self, reader: Reader, writer: Writer):
+        self.reader, self.writer, self.chat = reader, writer, reader.chat
+        self.prompt_limit = min(reader.settings.max_prompt_tokens, reader.max_tokens - 1)
+        self.markup = len(self.chat.render([{"role": "user", "content": ""}]).encode())
+        self.counts = Counter({"rows": 0, "long prompts dropped": 0})
+        self.prompt_sizes, self.row_sizes = array("q"), array("q")
+        self.sampling_flops = 0
+        self.forms: set[int] = set()
+        self.reply_columns: dict[bool, str] = {}
+        self.maybe_cut = _Sample()
+
+    def run(self) -> Summary:
+        total = checksum(self._kept_rows())
+        if not self.counts["rows"]:
+            path = self.reader.settings.path
+            if self.counts["long prompts dropped"]:
+                limit = self.prompt_limit
+                raise UserError(f"Every prompt of {path} has over {limit} tokens. Raise data.max_prompt_tokens.")
+            raise UserError(f"Every reply of {path} has the weight 0, so there is nothing to train on.")
+        return {
+            "checksum": total,
+            "counts": dict(self.counts) | (self._count_cut() if self.reader.imitates else {}),
+            "sampling_flops": self.sampling_flops,
+            "longest_prompts": _largest(self.prompt_sizes),
+            "longest_rows": _largest(self.row_sizes),
+        }
+
+    def _kept_rows(self) -> Iterator[tuple[list[Message], dict[str, Any]]]:
+        """Stores each, and yields all of it that training depends on."""
+        reader = self.reader
+        used = ("finished", "sampling_flops", "sampler_id", reader.teacher.context_column.lower())
+        read = functools.partial(reader.read, completed=reader.imitates)
+        for row, item in without_blanks(source_rows(reader.settings), read, reader.settings.path, self.counts):
+            self._check_reply_column(item)
+            prompt = reader.read(row, completed=False).prompt if len(item.messages) > 2 else item.prompt
+            messages = item.messages if reader.imitates else prompt
+            values = {key: value for key, value in row.values.items() if key.lower() in used}
+            if reader.reference:
+                values["reference"] = reader.reference(row, reader.settings.answer_column)
+            briefed = for_teacher(reader.teacher, item.row, messages)
+            try:
+                self._check_template(item, prompt, briefed)
+                is_long = self._may_exceed(prompt, self.prompt_limit) and self._is_long(prompt)
+            except UserError as error:
+                raise UserError(f"{row.where}: {error}") from error
+            if is_long:
+                self.counts["long prompts dropped"] += 1
+            elif reader.imitates and not any(map(is_trained, messages)):
+                self.counts["rows of weight 0 dropped"] += 1
+            else:
+                self._keep(row, briefed, for_teacher(reader.teacher, item.row, prompt))
+                yield briefed, values
+
+    def _check_reply_column(self, item: Conversation) -> None:
+        """A row that lacks the solution that others have must not pass its bare answer off as one."""
+        column = reply_column(item.row, self.reader.settings)
+        if not self.reader.imitates or not column or item.row.column("messages", "conversations"):
+            return
+        self.reply_columns.setdefault(column == "answer", f"{item.row.where} has its reply in {column}")
+        if len(self.reply_columns) > 1:
+            raise UserError(f"{', but '.join(self.reply_columns.values())}. Choose one with data.completion_column.")
+
+    def _check_template(self, item: Conversation, prompt: list[Message], briefed: list[Message]) -> None:
+        """A template may reject some orders of roles, or some fields. That must show now, not when a row is drawn."""
+        form = hash(tuple((message["role"], not message["content"].strip()) for message in briefed))
+        if form in self.forms and _is_plain(briefed):
+            return
+        self.forms.add(form)
+        self.chat.prompts([prompt, for_teacher(self.reader.teacher, item.row, prompt)])
+        if self.reader.imitates:
+            self.chat.check(briefed, item.finished, item.sampled)
+
+    def _may_exceed(self, messages: Sequence[Message], tokens: int) -> bool:
+        """A token is at least a byte, so most rows are known to fit without being tokenised."""
+        return not _is_plain(messages) or _bytes(messages) + self.markup * len(messages) > tokens
+
+    def _is_long(self, prompt: list[Message]) -> bool:
+        return len(self.chat.prompts([prompt])[0]) > self.prompt_limit
+
+    def _keep(self, row: Row, briefed: list[Message], briefed_prompt: list[Message]) -> None:
+        record = pack_row(row)
+        self.writer.add(record)
+        self.counts["rows"] += 1
+        self.sampling_flops += sampling_flops_of(row)
+        self.prompt_sizes.append(_bytes(briefed_prompt))
+        self.row_sizes.append(_bytes(briefed))
+        if self.reader.imitates and self._may_exceed(briefed, self.reader.max_tokens):
+            self.maybe_cut.add(record, self.row_sizes[-1])
+
+    def _count_cut(self) -> dict[str, int]:
+        records, cut = self.maybe_cut.records(), 0
+        for record in records:
+            episodes = self.reader.whole_episodes(unpack_row(record))
+            cut += any(episode.columns >= self.reader.max_tokens for episode in episodes)
+        if len(records) == self.maybe_cut.offered:
+            return {"rows cut": cut}
+        return {"rows cut (estimated)": round(cut / len(records) * self.maybe_cut.offered)}
+
+
+class _Sample:
+    """All the records offered, or a seeded random sample once they pass both PROBED_ROWS and _PROBED_BYTES."""
+
+    def __init__(self) -> None:
+        self.random = np.random.default_rng(0)
+        self.heap: list[tuple[float, int, bytes]] = []
+        self.offered = self.bytes = 0
+
+    def add(self, record: bytes, size: int) -> None:
+        heapq.heappush(self.heap, (self.random.random(), size, record))
+        self.offered += 1
+        self.bytes += size
+        if self.bytes > _PROBED_BYTES and len(self.heap) > PROBED_ROWS:
+            self.bytes -= heapq.heappop(self.heap)[1]
+
+    def records(self) -> list[bytes]:
+        return [record for *_, record in self.heap]
+
+
+def _is_plain(messages: Sequence[Message]) -> bool:
+    return all(message.keys() == {"role", "content"} for message in messages)
+
+
+def _bytes(messages: Sequence[Message]) -> int:
+    fields = (value for message in messages for key, value in message.items() if key != "role")
+    return sum(len(str(value).encode(errors="replace")) for value in fields)
+
+
+def _largest(sizes: Sequence[int]) -> list[int]:
+    return heapq.nlargest(PROBED_ROWS, range(len(sizes)), key=sizes.__getitem__)
