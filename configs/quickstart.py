@@ -17,7 +17,6 @@ def get_config() -> ConfigDict:
     config.batch.prompts = 16
     config.batch.samples_per_prompt = 1
     config.sampling.max_new_tokens = config.eval.max_new_tokens = 32
-    config.loss.name = "reverse_kl"
     config.optimizer.learning_rate = 1e-4
     config.eval.tasks = "kl"
     config.eval.data = {"kl": str(Path(__file__).with_name("questions_held_out.txt"))}

@@ -10,6 +10,7 @@ def get_config(family: str = "") -> ConfigDict:
     config = at_scale(distill.get_config())
     config.student.model, config.teacher.model = default_workdir("off_policy", family), models(family).instruct
     config.data.path = DEEPMATH
+    config.loss.name = "sampled_reverse_kl"
     config.steps = 200 if family else 150
     config.batch.prompts = 512
     config.sampling.max_new_tokens = 16384

@@ -25,12 +25,17 @@ def _literal(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip("[]")
+
+
 Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path | UPath) else value)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Dtype = Literal["bfloat16", "float32"]
 Attention = Literal["auto", "blockwise"]
+Options = dict[str, Annotated[Any, BeforeValidator(_literal)]]
 Part = TypeVar("Part", bound="Settings")
 
 
@@ -60,6 +65,10 @@ class Settings(pydantic.BaseModel):
         """The settings that belong to `kind`."""
         return kind.read(self.model_dump(include=set(kind.model_fields), exclude_unset=True) | more)
 
+    def changed(self, *names: str) -> dict[str, Any]:
+        """Those of these settings that do not have their defaults."""
+        return self.model_dump(include=set(names), exclude_defaults=True)
+
 
 class Student(Settings):
     model: Location = ""
@@ -71,6 +80,7 @@ class Teacher(Settings):
     coefficient: NonNegativeFloat = 1.0
     system_prompt: str = ""
     context_column: str = ""
+    ema: Decay = 0.0
 
 
 class Reading(Settings):
@@ -101,7 +111,7 @@ class MixedSource(Source):
 
 class ChatFormat(Settings):
     template: Location = Field(default="", description="a MODEL whose chat template to use, or a .jinja file")
-    template_args: dict[str, Annotated[Any, BeforeValidator(_literal)]] = {}
+    template_args: Options = {}
 
 
 class BatchSize(Settings):
@@ -130,7 +140,8 @@ class Sampling(Settings):
 
 
 class LossChoice(Settings):
-    name: str = "sampled_reverse_kl"
+    name: Location = "reverse_kl"
+    options: Options = {}
     discount: Share = 0.0
     baseline: bool = False
     clip: Decay = 0.0
@@ -145,6 +156,8 @@ class Reward(Settings):
 
 
 class Optimizer(Settings):
+    name: Location = "adamw"
+    options: Options = {}
     learning_rate: NonNegativeFloat = 5e-5
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
@@ -172,11 +185,17 @@ class Checkpointing(Settings):
     minutes: NonNegativeFloat = 30.0
     keep: PositiveInt = 2
     keep_weights_every: NonNegativeInt = 1
+    accept_change: str = ""
 
 
 class Logging(Settings):
     samples: NonNegativeInt = 4
     wandb_project: str = ""
+    profile: Annotated[str, BeforeValidator(_listed), Field(pattern=r"^(\d+(-\d+)?(, *\d+(-\d+)?)*)?$")] = ""
+
+    def profiles(self, step: int) -> bool:
+        ranges = (part.split("-") for part in self.profile.split(",") if part)
+        return any(int(ends[0]) <= step <= int(ends[-1]) for ends in ranges)
 
 
 class Generation(Sampling, Reading):
@@ -194,7 +213,12 @@ class Inference(Generation, ChatFormat):
     )
 
 
-class Evaluating(Generation):
+class TasksInTraining(Generation):
+    """What is left unset follows the training's own settings."""
+
+    max_new_tokens: NonNegativeInt = 0
+    temperature: NonNegativeFloat | None = None  # type: ignore[assignment]
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None  # type: ignore[assignment]
     tasks: str = ""
     data: dict[str, Location] = {}
     every: NonNegativeInt = 0
@@ -224,12 +248,13 @@ class Config(Settings):
     mesh: MeshShape = MeshShape()
     checkpoint: Checkpointing = Checkpointing()
     logging: Logging = Logging()
-    eval: Evaluating = Evaluating()
+    eval: TasksInTraining = TasksInTraining()
 
     @property
     def sources(self) -> dict[str, MixedSource]:
         """Each entry of the mixture, with `data` and `teacher.model` as its defaults; or `data` alone."""
-        defaults = self.data.model_dump() | {"teacher": self.teacher.model}
+        teacher = self.teacher.model or (self.student.model if self.teacher.ema else "")
+        defaults = self.data.model_dump() | {"teacher": teacher}
         entries = self.mixture or {"data": MixedSource()}
         return {name: MixedSource.read(defaults | own.model_dump(exclude_unset=True)) for name, own in entries.items()}
 
@@ -258,7 +283,8 @@ def load_config(config: str | Path | ConfigDict | Config, overrides: Mapping[str
 def override(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Sets dotted keys in nested `values`, in place."""
     for key, value in overrides.items():
-        *groups, name = key.split(".")
+        before, task_data, task = key.partition("eval.data.")  # a task's name may hold dots
+        *groups, name = [*(before + task_data).split(".")[:-1], task] if task_data else key.split(".")
         group = values
         for part in groups:
             group = group.setdefault(part, {})

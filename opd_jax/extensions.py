@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opd_jax.errors import UserError
+from opd_jax.errors import MeaninglessError, UserError
 from opd_jax.fingerprints import checksum
 
 _PACKAGE = Path(__file__).parent
@@ -35,6 +35,18 @@ class Extension:
     def takes(self, keyword: str) -> bool:
         """By that name, or among its **keywords."""
         return keyword in self.parameters or any(each.kind is each.VAR_KEYWORD for each in self.parameters.values())
+
+    def check_options(self, group: str, options: Mapping[str, Any], shorthands: Mapping[str, Any]) -> dict[str, Any]:
+        """The keywords to call it with. `shorthands` are the settings of `group` that stand for built-in options."""
+        for key, value in shorthands.items():
+            if self.fingerprint or key not in self.parameters or key in options:
+                fix = f"Set {group}.options.{key} instead." if key in self.parameters else "Leave it out."
+                raise MeaninglessError(f"{group}.{key}={value} means nothing with {group}.name={self.name}. {fix}")
+        for key in options:
+            if not self.takes(key):
+                known = ", ".join(list(self.parameters)[1:]) or "none"
+                raise MeaninglessError(f"{group}.options.{key} means nothing with {self.name}. Its options: {known}.")
+        return {**shorthands, **options}
 
 
 def find(name: str, kind: str, built_in: Mapping[str, Callable[..., Any]]) -> Extension:

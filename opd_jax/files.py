@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -78,15 +78,24 @@ def append(path: Path, text: str, keep: int | None = None) -> None:
         os.fsync(file.fileno())
 
 
-def output_file(name: str | Path, overwrite: bool) -> Path:
-    """Checks, before the work is done, that its result can be written."""
+def output_file(name: str | Path, overwrite: bool, inputs: Iterable[str | Path] = ()) -> Path:
+    """Checks, before the work is done, that its result can be written without replacing any of its `inputs`."""
     path = location(name)
+    for given in inputs:
+        if path.exists() and _is_part_of(path, location(given)):
+            raise UserError(f"{path} is the input {given}, or a part of it. Choose another name for the output.")
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give the name of a file.")
     if path.exists() and not overwrite:
         raise UserError(f"{path} exists. Choose another name, or pass --overwrite.")
     make_folder(path.parent)
     return path
+
+
+def _is_part_of(file: Path, given: Path) -> bool:
+    if is_remote(file) or is_remote(given):
+        return f"{file}/".startswith(f"{str(given).rstrip('/')}/")
+    return given.exists() and any(given.samefile(each) for each in (file, *file.resolve().parents))
 
 
 @contextmanager
@@ -101,14 +110,20 @@ def cache_folder() -> Path:
 
 
 def json_line(value: Any) -> str:
-    """Values that JSON lacks, such as Parquet's dates, are written as text."""
-    return json.dumps(value, ensure_ascii=False, default=str) + "\n"
+    return _as_json(value) + "\n"
 
 
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
-        json.dump(value, file, indent=2, ensure_ascii=False, default=str)
-        file.write("\n")
+        file.write(_as_json(value, indent=2) + "\n")
+
+
+def _as_json(value: Any, indent: int | None = None) -> str:
+    """Of the values that JSON lacks, NaN and infinity are written as null, and the likes of dates as text."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+    if "NaN" not in text and "Infinity" not in text:
+        return text
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False, indent=indent)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -119,3 +134,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object.")
     return value
+
+
+def model_files(model: str | Path) -> list[Path]:
+    """What makes a folder a model or a run. Results may go beside these, but not in their place."""
+    folder = location(model) if location(model).exists() else location(str(model).rpartition("@")[0] or model)
+    patterns = ["*config.json", "token*.json", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja", "*.safetensors*"]
+    patterns += ["metrics.jsonl", "checkpoints"]
+    return [file for file in folder.iterdir() if any(map(file.match, patterns))] if folder.is_dir() else []

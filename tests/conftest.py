@@ -51,7 +51,8 @@ def prompts(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def distill(student, teacher, prompts):
-    return {"student.model": student, "teacher.model": teacher, "data.path": prompts}
+    """With the post's loss."""
+    return {"student.model": student, "teacher.model": teacher, "data.path": prompts, "loss.name": "sampled_reverse_kl"}
 
 
 @pytest.fixture(scope="session")

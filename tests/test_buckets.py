@@ -85,7 +85,7 @@ def test_a_whole_run_in_a_bucket(bucket, distill, finished_run):
         "teacher.model": "gs://b/teacher.model",
         "data.path": "gs://b/prompts.jsonl",
     }
-    settings |= {"checkpoint.every": 1, "checkpoint.keep_weights_every": 2}
+    settings |= {"loss.name": "sampled_reverse_kl", "checkpoint.every": 1, "checkpoint.keep_weights_every": 2}
     tiny.train("distill", "gs://b/run", settings)
     location("gs://b/run/.lock").write_text("left by a dead run")
     run = tiny.train("distill", "gs://b/run", settings | {"steps": 4})
@@ -94,7 +94,7 @@ def test_a_whole_run_in_a_bucket(bucket, distill, finished_run):
     assert store.saved_steps(run.path) == [2, 3, 4]
     assert list(bucket.glob("run/tensorboard/*"))
     opd_jax.export("gs://b/run@2", "gs://b/export", "float32")
-    np.testing.assert_equal(tiny.weights_of("gs://b/export"), tiny.weights_of(f"{finished_run.path}@2"))
+    np.testing.assert_equal(tiny.real_weights_of("gs://b/export"), tiny.real_weights_of(f"{finished_run.path}@2"))
 
     options = {"max_new_tokens": 8, "dtype": "float32"}
     opd_jax.sample_to_file("gs://b/run", "gs://b/prompts.jsonl", "gs://b/samples.jsonl", slots=1, **options)

@@ -165,6 +165,7 @@ def test_ifeval_reports_its_four_figures(public_data):
 
 def test_a_sweep_lists_meaningless_cells_and_goes_on_past_a_failure(distill, tmp_path, capsys):
     (tmp_path / "loss.discount=0,loss.name=sampled_reverse_kl,seed=1" / "samples").mkdir(parents=True)
+    distill = {key: value for key, value in distill.items() if key != "loss.name"}
     grids = ["--grid=loss.name=sampled_reverse_kl,forward_kl", "--grid=loss.discount=0.5,0", "--grid=seed=0,1"]
     assert opd("sweep", "--config", "distill", "--workdir", tmp_path, *tiny.flags(distill), *grids) == 1
     table, messages = capsys.readouterr()

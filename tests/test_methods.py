@@ -7,8 +7,6 @@ import pytest
 import tiny
 
 import opd_jax
-from opd_jax.training.experiment import Experiment
-from opd_jax.training.trainer import Trainer
 
 DIGITS = [f"{n}" for n in range(10)]
 LETTERS = list("klmnopqrst")
@@ -53,8 +51,9 @@ def test_sft_learns_replies_and_to_stop(world):
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
-        {"loss.discount": 0.9, "loss.baseline": True, "loss.normalise": "sequence"},
+        {"loss.name": "sampled_reverse_kl"},
+        {"loss.discount": 0.5},
+        {"loss.name": "sampled_reverse_kl", "loss.discount": 0.9, "loss.baseline": True, "loss.normalise": "sequence"},
         {"loss.name": "reverse_kl", "loss.top_k": 4},
         {"loss.name": "jsd", "sampling.top_p": 0.9},
         {"lora.rank": 4},
@@ -86,6 +85,7 @@ def test_rl_raises_the_reward(world, tmp_path, reward, monkeypatch):
 def test_the_larger_coefficient_wins_between_teacher_and_reward(world, tmp_path, coefficients, winner):
     settings = {"student.model": world["torn"], "teacher.model": world["no"], "data.path": world["digits"]}
     settings |= {
+        "loss.name": "sampled_reverse_kl",
         "reward.name": "exact_match",
         "teacher.coefficient": coefficients[0],
         "reward.coefficient": coefficients[1],
@@ -154,9 +154,7 @@ def test_sources_mix_by_their_share_of_trained_tokens(teacher, tmp_path):
         "mixture.chat.path": chat,
         "mixture.chat.share": 30,
     }
-    trainer = Trainer(
-        Experiment(opd_jax.load_config("sft", tiny.SMALL | settings | {"student.model": teacher, "steps": 50}))
-    )
-    metrics = [trainer.step(step)[0] for step in range(1, 51)]
+    stepper = tiny.Stepper("sft", settings | {"student.model": teacher, "steps": 50})
+    metrics = [stepper(step)[0] for step in range(1, 51)]
     share = sum(line.get("tokens/docs", 0) for line in metrics) / sum(line["tokens"] for line in metrics)
     assert share == pytest.approx(0.7, abs=0.015)

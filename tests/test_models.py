@@ -4,6 +4,7 @@ import json
 import shutil
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import tiny
@@ -15,11 +16,10 @@ from opd_jax.models import huggingface
 from opd_jax.models.architecture import Lora, normalise_config, read_architecture
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import add_adapter
-from opd_jax.objectives.losses import Objective
+from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.teachers.local import _score
-from opd_jax.training.experiment import Experiment
-from opd_jax.training.trainer import Trainer
+from opd_jax.teachers.compare import target_logprobs
+from opd_jax.teachers.local import score_batch
 from opd_jax.training.update import accumulate_gradients
 
 
@@ -96,7 +96,7 @@ def test_an_export_is_a_whole_folder_and_overwrites_nothing(finished_run, tmp_pa
     monkeypatch.setattr(huggingface, "_SHARD_BYTES", 40_000)
     out = opd_jax.export(finished_run.path, tmp_path / "out", "float32")
     assert len(list(out.glob("*.safetensors"))) > 1
-    np.testing.assert_equal(tiny.weights_of(out), tiny.weights_of(finished_run.path))
+    np.testing.assert_equal(tiny.real_weights_of(out), tiny.real_weights_of(finished_run.path))
     assert (out / "chat_template.jinja").read_text() == tiny.CHATML
     assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == [tiny.TURN_END, tiny.END_OF_TEXT]
     with pytest.raises(opd_jax.UserError, match="not an empty folder"):
@@ -114,9 +114,8 @@ def test_lora_exports_give_the_trained_model(lora_run, student, teacher, tmp_pat
     for name, adapter in (("merged", False), ("adapter", True)):
         out = opd_jax.export(lora_run, tmp_path / name, "float32", adapter)
         np.testing.assert_allclose(logprobs(out, teacher), trained, atol=1e-4)
-    assert (
-        tiny.weights_of(tmp_path / "merged")["embed_tokens.weight"] == tiny.weights_of(student)["embed_tokens.weight"]
-    ).all()
+    tables = [tiny.real_weights_of(model)["embed_tokens.weight"] for model in (tmp_path / "merged", student)]
+    assert (tables[0] == tables[1]).all()
     assert "embed_tokens" not in (lora_run / "checkpoints" / "2" / "weights" / "_METADATA").read_text()
 
 
@@ -134,9 +133,8 @@ def test_a_lora_run_starts_the_next_run(lora_run, distill, teacher, tmp_path, ra
 
 def test_student_and_teacher_share_a_frozen_base(lora_run, distill, student):
     for teacher in (student, lora_run):
-        config = opd_jax.load_config("distill", tiny.SMALL | distill | {"lora.rank": 4, "teacher.model": teacher})
-        trainer = Trainer(Experiment(config))
-        assert trainer.student.head is trainer.teachers[0].head
+        stepper = tiny.Stepper("distill", distill | {"lora.rank": 4, "teacher.model": teacher})
+        assert stepper.state.student.head is stepper.step.teachers[0].model.head
 
 
 def test_an_adapter_never_lands_on_other_weights(distill, tmp_path):
@@ -162,7 +160,8 @@ def test_flops_agree_with_xlas_cost_analysis(tmp_path, rank):
     model = add_adapter(model, Lora(rank, 32, model.architecture.matrices), 0) if rank else model
     episodes = [Episode(np.zeros(1, np.int32), np.ones(128, np.int32), True)]
     (batch,), vocabulary, work = pack(episodes, 1, 128), Vocabulary(512, 512, (0,)), Work.of(episodes)
-    forward = _score.lower(model, batch, 1.0, vocabulary, True)
-    both = accumulate_gradients.lower(model.trainable, model, batch, None, Objective("cross_entropy"), vocabulary)
+    forward = jax.jit(lambda model: target_logprobs(model, batch, score_batch(model, batch), vocabulary, 1.0, False))
+    forward = forward.lower(model)
+    both = accumulate_gradients.lower(model.trainable, model, batch, None, Objective.of("cross_entropy"), vocabulary)
     assert flops(model, work) == pytest.approx(forward.cost_analysis()["flops"], rel=0.1)
     assert flops(model, work, backward=True) == pytest.approx(both.cost_analysis()["flops"], rel=0.1)

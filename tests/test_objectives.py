@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -8,14 +9,21 @@ from scipy.special import log_softmax, rel_entr, softmax
 
 from opd_jax.objectives.advantages import discounted_returns, group_centred
 from opd_jax.objectives.divergences import top_k_overlap
-from opd_jax.objectives.losses import Objective, Tokens, token_losses
+from opd_jax.objectives.objective import Objective
+from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
 
 
-def losses(logits, teacher, objective, targets=None, sampler=0.0, returns=0.0, task=0.0, rewarded=False):
-    targets = jnp.zeros(logits.shape[:-1], int) if targets is None else targets
-    tokens = Tokens(jax.nn.log_softmax(logits), jax.nn.log_softmax(teacher), targets, sampler, returns, task)
-    return token_losses(tokens, objective, rewarded)
+def objective(name="sampled_reverse_kl", top_k=0, discount=0.0, teacher_coefficient=1.0, **options):
+    options = {key: value for key, value in options.items() if key != "beta" or name == "jsd"}
+    return functools.partial(Objective.of, name, options, top_k, discount, teacher_coefficient=teacher_coefficient)
+
+
+def losses(logits, teacher, make, targets=None, sampler=0.0, task=None, sum_up=None):
+    """`sum_up` stands for the step's pass over whole sequences."""
+    chosen, targets = make(rewarded=task is not None), jnp.zeros(logits.shape[:-1], int) if targets is None else targets
+    given = Given(jax.nn.log_softmax(logits), targets, jax.nn.log_softmax(teacher), sampler, task)
+    return chosen(given._replace(futures=tuple(sum_up(values) for values in chosen.to_sum(given))))[0]
 
 
 def float64_divergence(name, logits, teacher_logits, beta, k):
@@ -34,8 +42,8 @@ def float64_divergence(name, logits, teacher_logits, beta, k):
 @pytest.mark.parametrize("name", ["reverse_kl", "forward_kl", "jsd"])
 @pytest.mark.parametrize("k", [0, 1, 4, 12, 50])
 def test_divergences_and_gradients_match_float64(name, k):
-    objective = Objective(name, top_k=k, beta=0.3)
-    ours = jax.jit(jax.value_and_grad(lambda logits, teacher: losses(logits, teacher, objective)))
+    chosen = objective(name, top_k=k, beta=0.3)
+    ours = jax.jit(jax.value_and_grad(lambda logits, teacher: losses(logits, teacher, chosen)))
     for seed, spread in enumerate([0.1, 1, 3, 10]):
         logits, teacher = np.random.default_rng(seed).normal(0, spread, (2, 12))
         value, gradient = ours(logits, teacher)
@@ -49,25 +57,24 @@ def test_divergences_and_gradients_match_float64(name, k):
 
 def test_top_k_keeps_the_tail_so_it_is_never_negative():
     student, teacher = np.log([0.9, 0.05, 0.05]), np.log([0.5, 0.25, 0.25])
-    value = losses(student, teacher, Objective("reverse_kl", top_k=1))
+    value = losses(student, teacher, objective("reverse_kl", top_k=1))
     assert value == pytest.approx(0.9 * np.log(0.9 / 0.5) + 0.1 * np.log(0.1 / 0.5), rel=1e-5)
     nearly_certain = jnp.array([40.0, 0, 0])  # 1 - p rounds to zero
-    assert losses(jnp.zeros(3), nearly_certain, Objective("reverse_kl", top_k=1)) == pytest.approx(25.568, abs=1e-3)
+    assert losses(jnp.zeros(3), nearly_certain, objective("reverse_kl", top_k=1)) == pytest.approx(25.568, abs=1e-3)
 
 
 @pytest.mark.parametrize("baseline", [False, True])
 def test_at_discount_0_the_expected_gradient_is_that_of_the_exact_kl(baseline):
     logits, teacher = np.random.default_rng(0).normal(size=(2, 5))
-    sampler, rewards = log_softmax(logits), log_softmax(teacher) - log_softmax(logits)
+    sampler = log_softmax(logits)
 
     def expected(logits):
         each = losses(
             jnp.tile(logits, (5, 1)),
             jnp.tile(teacher, (5, 1)),
-            Objective(baseline=baseline),
+            objective(baseline=baseline),
             jnp.arange(5),
             sampler,
-            rewards,
         )
         return np.exp(sampler) @ each
 
@@ -89,13 +96,14 @@ class Enumerated:
     def logprobs(self, logits):
         return jax.nn.log_softmax(logits)[self.states, self.targets] * self.mask
 
-    def expected_gradient(self, objective):
+    def expected_gradient(self, make):
         sampler = self.logprobs(self.logits)
-        rewards = self.logprobs(self.teacher) - sampler
-        returns = discounted_returns(rewards, self.mask, np.zeros_like(self.targets), objective.discount)
+
+        def sum_up(values):
+            return discounted_returns(values, self.mask, np.zeros_like(self.targets), make().discount) - values
 
         def expected(logits):
-            each = losses(logits[self.states], self.teacher[self.states], objective, self.targets, sampler, returns)
+            each = losses(logits[self.states], self.teacher[self.states], make, self.targets, sampler, sum_up=sum_up)
             return jnp.exp(sampler.sum(1)) @ (each * self.mask).sum(1)
 
         return jax.jit(jax.grad(expected))(self.logits)
@@ -111,12 +119,22 @@ def test_at_discount_1_the_expected_gradient_is_that_of_the_sequence_kl(baseline
 
     exact = jax.jit(jax.grad(sequence_kl))(world.logits)
     assert np.exp(world.logprobs(world.logits).sum(1)).sum() == pytest.approx(1)
-    np.testing.assert_allclose(world.expected_gradient(Objective(discount=1.0, baseline=baseline)), exact, atol=1e-6)
-    assert np.abs(world.expected_gradient(Objective(discount=0.0, baseline=baseline)) - exact).max() > 0.01
+    np.testing.assert_allclose(world.expected_gradient(objective(discount=1.0, baseline=baseline)), exact, atol=1e-6)
+    assert np.abs(world.expected_gradient(objective(discount=0.0, baseline=baseline)) - exact).max() > 0.01
+
+
+@pytest.mark.parametrize("discount", [0.0, 0.5, 1.0])
+def test_the_exact_loss_has_the_sampled_ones_expected_gradient(discount):
+    world = Enumerated()
+    exact, sampled = (
+        world.expected_gradient(objective(name, discount=discount)) for name in ("reverse_kl", "sampled_reverse_kl")
+    )
+    np.testing.assert_allclose(exact, sampled, atol=1e-6)
+    assert np.abs(exact - world.expected_gradient(objective("reverse_kl", discount=0.75))).max() > 0.005
 
 
 def test_the_baseline_changes_no_expectation_in_between():
-    gradients = [Enumerated().expected_gradient(Objective(discount=0.5, baseline=on)) for on in (False, True)]
+    gradients = [Enumerated().expected_gradient(objective(discount=0.5, baseline=on)) for on in (False, True)]
     np.testing.assert_allclose(*gradients, atol=1e-6)
 
 
@@ -143,7 +161,7 @@ def test_clipping_is_ppos(ratio, advantage):
         return -jnp.minimum(now * advantage, jnp.clip(now, 0.8, 1.2) * advantage)
 
     def ours(logits, clip=0.2):
-        return losses(logits, logits, Objective("policy_gradient", clip=clip), sampler=sampler, task=advantage)
+        return losses(logits, logits, objective("policy_gradient", clip=clip), sampler=sampler, task=advantage)
 
     assert ours(jnp.zeros(2)) == pytest.approx(float(ppo(jnp.zeros(2))), rel=1e-5)
     np.testing.assert_allclose(jax.grad(ours)(jnp.zeros(2)), jax.grad(ppo)(jnp.zeros(2)), atol=1e-6)
@@ -152,9 +170,11 @@ def test_clipping_is_ppos(ratio, advantage):
 
 def test_teacher_and_task_reward_add_up_by_their_coefficients():
     logits, teacher = np.log([0.2, 0.8]), np.log([0.5, 0.5])
-    given = {"sampler": np.log(0.2), "returns": 0.7, "task": 0.25, "rewarded": True}
-    assert losses(logits, teacher, Objective(teacher_coefficient=3.0), **given) == pytest.approx(-2.35, rel=1e-5)
-    exact = losses(logits, teacher, Objective("reverse_kl", teacher_coefficient=3.0), **given)
+    given, liked = {"sampler": np.log(0.2), "task": 0.25}, 0.2 * np.exp(0.7)  # a reward of 0.7 from the teacher
+    assert losses(logits, np.log([liked, 1 - liked]), objective(teacher_coefficient=3.0), **given) == pytest.approx(
+        -2.35, rel=1e-5
+    )
+    exact = losses(logits, teacher, objective("reverse_kl", teacher_coefficient=3.0), **given)
     assert exact == pytest.approx(3 * rel_entr([0.2, 0.8], 0.5).sum() - 0.25, rel=1e-5)
     assert group_centred(np.array([[1.0, 0], [1, 1]])).tolist() == [[0.5, -0.5], [0, 0]]
 

@@ -116,7 +116,7 @@ def test_two_hosts_sample_evaluate_and_export_like_one(launch, finished_run, pro
         ["eval", "--out", tmp_path / "eval.json", "--task", "qa", *options],
     ):
         assert statuses(launch(*command, "--model", model, devices=2, hosts=2)) == [0, 0]
-    np.testing.assert_equal(tiny.weights_of(tmp_path / "export"), tiny.weights_of(model))
+    np.testing.assert_equal(tiny.real_weights_of(tmp_path / "export"), tiny.real_weights_of(model))
     expected = opd_jax.sample(model, prompts, max_new_tokens=8, dtype="float32")
     assert tiny.read_lines(tmp_path / "sample.jsonl") == expected
     responses = [row["response"] for row in json.loads((tmp_path / "eval.json").read_text())["rows"]]

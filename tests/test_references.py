@@ -13,7 +13,7 @@ from opd_jax.data.batch import Episode
 from opd_jax.models.feed import micro_batches
 from opd_jax.models.huggingface import unstack, write_weights
 from opd_jax.objectives.divergences import jsd
-from opd_jax.objectives.losses import Objective
+from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.rollouts.sampler import Sampler
 from opd_jax.teachers.compare import compare
@@ -84,6 +84,7 @@ def write_variant(folder, variant):
 @pytest.mark.parametrize("variant", [*tiny.VARIANTS, "qwen3-moe", "qwen3.5"])
 def test_tiny_models_and_their_exports_equal_transformers(tmp_path, variant):
     folder = write_variant(tmp_path / "m", variant)
+    tiny.write_tokenizer(folder, special=tiny.FILLED)
     exported = opd_jax.export(folder, tmp_path / "new", "float32")
     model, vocabulary, random = tiny.load(folder), Vocabulary(264, 264, (263,)), np.random.default_rng(0)
     episodes = [
@@ -120,7 +121,12 @@ def test_gradients_on_packed_rows_equal_transformers(tmp_path, variant):
     model, theirs = tiny.load(folder), open_model(folder)
     (batch,) = micro_batches(episodes, [model], 128, 128)
     gradients, _ = accumulate_gradients(
-        zero_gradients(model), model, batch.on_devices, None, Objective("cross_entropy"), Vocabulary(264, 264, (263,))
+        zero_gradients(model),
+        model,
+        batch.on_devices,
+        None,
+        Objective.of("cross_entropy"),
+        Vocabulary(264, 264, (263,)),
     )
     for episode in episodes:
         tokens = torch.tensor([[*episode.prompt, *episode.completion]]).long()
@@ -128,6 +134,7 @@ def test_gradients_on_packed_rows_equal_transformers(tmp_path, variant):
         (torch.nn.functional.cross_entropy(logits, tokens[0, len(episode.prompt) :], reduction="sum") / 60).backward()
 
     # Read back as a model's weights, our gradients take transformers' own layout.
+    tiny.write_tokenizer(folder, special=tiny.FILLED)
     out = opd_jax.export(folder, tmp_path / "gradients", "float32")
     write_weights(unstack(gradients, len(model.architecture.block)), out)
     ours = open_model(out).state_dict()
@@ -154,10 +161,9 @@ def test_a_trained_export_loads_in_transformers(finished_run, tmp_path):
     theirs = open_model(out)
     assert_scores_equal(finished_run.path, theirs, AutoTokenizer.from_pretrained(out))
     assert theirs.generation_config.eos_token_id == [tiny.TURN_END, tiny.END_OF_TEXT]
-    assert (
-        AutoModelForCausalLM.from_pretrained(opd_jax.export(finished_run.path, tmp_path / "half")).dtype
-        == torch.bfloat16
-    )
+    for dtype, expected in ((None, torch.float32), ("bfloat16", torch.bfloat16)):
+        out = opd_jax.export(finished_run.path, tmp_path / str(dtype), dtype)
+        assert AutoModelForCausalLM.from_pretrained(out).dtype == expected
 
 
 def test_an_exported_adapter_loads_in_peft(distill, tmp_path):

@@ -11,7 +11,7 @@ import opd_jax
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve_untrained
 from opd_jax.cli import main
-from opd_jax.evaluation.evaluate import Evaluator
+from opd_jax.evaluation.evaluate import TaskRunner
 from opd_jax.parallel.mesh import make_mesh
 
 
@@ -136,7 +136,7 @@ def test_a_fixed_batch_has_no_variance(student, tmp_path):
 
 def test_a_kept_evaluation_is_redone_only_for_other_weights(prompts, tmp_path):
     model = tiny.write_model(tmp_path / "model")
-    evaluator = Evaluator("qa", prompts, "", {"max_new_tokens": 8, "dtype": "float32"})
+    evaluator = TaskRunner("qa", prompts, "", {"max_new_tokens": 8, "dtype": "float32"})
     first = evaluator.kept(model, tmp_path / "kept", rows=True)
     (file,) = (tmp_path / "kept").glob("*/*.json")
     file.write_text(json.dumps(first | {"accuracy": 0.5}))

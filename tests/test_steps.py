@@ -1,6 +1,7 @@
 """Scoring and the update, with packing, shared prompts, blocks and chunks, against the plain model."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,17 @@ import plain
 import pytest
 import tiny
 
-from opd_jax.config import Optimizer
+from opd_jax.config import Config, Optimizer
 from opd_jax.data.batch import Episode, pack, unpack
 from opd_jax.models.attention import PackedRows
-from opd_jax.objectives.losses import Objective
+from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.teachers.compare import compare
 from opd_jax.teachers.local import score_batch
-from opd_jax.training.optimizer import apply_gradients, initial_state, learning_rate
+from opd_jax.training import state as training_state
+from opd_jax.training.clock import Clock
+from opd_jax.training.optimizer import Recipe, learning_rate
+from opd_jax.training.step import Step
 from opd_jax.training.update import accumulate_gradients, zero_gradients
 
 VOCABULARY = Vocabulary(tiny.TOKENS, 264, (tiny.TURN_END, tiny.END_OF_TEXT))
@@ -46,7 +50,7 @@ def gradients_of(student, teacher, episodes, objective, rows=1, length=128, norm
     gradients, loss = zero_gradients(student), 0.0
     weights = [1 / (e.trained_tokens * len(episodes)) for e in episodes] if normalise == "sequence" else ()
     for batch in pack(episodes, rows, length, weights):
-        scores = teacher and score_batch(teacher, batch, VOCABULARY, options.get("temperature", 1.0))
+        scores = teacher and score_batch(teacher, batch)
         gradients, statistics = accumulate_gradients(
             gradients, student, batch, scores, objective, VOCABULARY, **options
         )
@@ -65,7 +69,10 @@ def plain_loss(weights, teacher, episodes, objective, normalise="token", tempera
         if objective.name == "cross_entropy":
             sums.append(-raw[at, episode.completion[at]].sum())
         elif objective.name == "reverse_kl":
-            sums.append((jnp.exp(ours) * (ours - theirs))[at].sum())
+            divergences, steps = (jnp.exp(ours) * (ours - theirs))[at].sum(1), np.arange(len(at))
+            later = np.triu((objective.discount or 0) ** np.abs(steps - steps[:, None]), 1) @ divergences
+            ratios = jnp.exp(ours[at, outcome] - episode.sampler_logprobs[at])
+            sums.append(divergences.sum() + ratios @ jax.lax.stop_gradient(later))
         else:
             steps = np.arange(len(at))
             rewards = theirs[at, outcome] - episode.sampler_logprobs[at]
@@ -86,11 +93,12 @@ def assert_close(ours, expected, tolerance=1e-4):
 @pytest.mark.parametrize(
     ("objective", "normalise", "temperature"),
     [
-        (Objective(discount=0.9), "token", 0.6),
-        (Objective("reverse_kl"), "sequence", 1.0),
-        (Objective("cross_entropy"), "token", 1.0),
+        (Objective.of("sampled_reverse_kl", discount=0.9, rewarded=True), "token", 0.6),
+        (Objective.of("reverse_kl", discount=0.7), "token", 1.0),
+        (Objective.of("reverse_kl"), "sequence", 1.0),
+        (Objective.of("cross_entropy"), "token", 1.0),
     ],
-    ids=["sampled", "exact", "sft"],
+    ids=["sampled", "exact-discounted", "exact", "sft"],
 )
 def test_loss_and_gradients_equal_the_plain_ones(student, teacher, objective, normalise, temperature):
     student, teacher, episodes = tiny.load(student), tiny.load(teacher), random_episodes(0, groups=2)
@@ -107,8 +115,10 @@ def test_loss_and_gradients_equal_the_plain_ones(student, teacher, objective, no
 @pytest.mark.parametrize("seed", range(4))
 def test_micro_batching_packing_and_remat_change_nothing(student, teacher, seed):
     models, episodes = (tiny.load(student), tiny.load(teacher)), random_episodes(seed, groups=5)
-    loss, gradients = gradients_of(*models, episodes, Objective(discount=0.9))
-    other_loss, others = gradients_of(*models, episodes[::-1], Objective(discount=0.9), 2, 384, remat=True)
+    loss, gradients = gradients_of(*models, episodes, Objective.of("sampled_reverse_kl", discount=0.9))
+    other_loss, others = gradients_of(
+        *models, episodes[::-1], Objective.of("sampled_reverse_kl", discount=0.9), 2, 384, remat=True
+    )
     assert other_loss == pytest.approx(float(loss), rel=1e-5)
     assert_close(others, gradients, 1e-5)
 
@@ -174,17 +184,26 @@ def test_models_that_differ_only_in_their_stop_token_and_padding_have_zero_kl(tm
 def test_no_buffer_is_tokens_by_vocabulary_or_length_by_length(student, teacher):
     student, teacher = tiny.load(student), tiny.load(teacher)
     (batch,) = pack(random_episodes(0), 1, 4096)
-    scores = jax.eval_shape(lambda: score_batch(teacher, batch, VOCABULARY))
-    program = accumulate_gradients.lower(student.weights, student, batch, scores, Objective(), VOCABULARY).as_text()
+    scores = jax.eval_shape(lambda: score_batch(teacher, batch))
+    program = accumulate_gradients.lower(
+        student.weights, student, batch, scores, Objective.of("sampled_reverse_kl"), VOCABULARY
+    ).as_text()
     assert "128x264x" in program
     assert not any(shape in program for shape in ("4096x264", "4096x4096", "32x1x128x264"))
 
 
-def step(model, state, gradient, loss=1.0, **settings):
+def initial_state(model):
+    return training_state.initial_state(model, Recipe.of(Optimizer())).optimizer
+
+
+def step(model, moments, gradient, loss=1.0, **settings):
+    """The step's own update, on a given gradient and loss."""
     gradients = jax.tree.map(lambda weight: jnp.full_like(weight, gradient), model.trainable)
-    settings = Optimizer(**settings)
-    applied = apply_gradients(model, state, gradients, loss, settings.learning_rate, settings)
-    return model.with_weights(applied.weights), applied.state
+    config = Config(optimizer=Optimizer(**settings))
+    parts = SimpleNamespace(config=config, optimizer=Recipe.of(config.optimizer), clock=Clock())
+    parts.gradient = lambda *_: (gradients, loss)
+    after, _ = Step.update(parts, training_state.State(model, moments), [], 1)
+    return after.student, after.optimizer
 
 
 def test_small_updates_add_up_under_bfloat16_computation(student):

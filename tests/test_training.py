@@ -5,6 +5,7 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 import tiny
 
@@ -13,8 +14,8 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.lock import locked
 from opd_jax.checkpoints.run import Run
 from opd_jax.cli import main
-from opd_jax.training.experiment import Experiment
-from opd_jax.training.trainer import Trainer
+from opd_jax.training.setup import set_up
+from opd_jax.training.state import restore_state
 
 
 def assert_same_weights(first, second):
@@ -80,26 +81,26 @@ def test_a_generation_config_does_not_decide_sampling(tmp_path):
 def test_nothing_compiles_after_the_first_step_or_a_restore(distill, tmp_path, rank, caplog):
     settings = distill | {"lora.rank": rank}
     tiny.train("distill", tmp_path, settings | {"steps": 1})
-    trainer = Trainer(Experiment(opd_jax.load_config("distill", tiny.SMALL | settings | {"steps": 5})))
-    trainer.restore(tmp_path, 1)
+    trainer = tiny.Stepper("distill", settings | {"steps": 5})
+    trainer.state = restore_state(trainer.state, tmp_path, 1)
     with jax.log_compiles():
-        gaps = [trainer.step(step)[0]["sampler_gap"] for step in range(2, 6)]
+        gaps = [trainer(step)[0]["sampler_gap"] for step in range(2, 6)]
     assert "Compiling" not in caplog.text
     assert max(gaps) < 1e-5  # the sampler has seen every update
 
 
 def test_several_updates_per_batch(distill, tmp_path):
     settings = {"optimizer.updates_per_batch": 2, "loss.clip": 0.2, "steps": 1}
-    trainer = Trainer(Experiment(opd_jax.load_config("distill", tiny.SMALL | distill | settings)))
-    _, outcomes = trainer.step(1)
+    trainer = tiny.Stepper("distill", distill | settings)
+    _, outcomes = trainer(1)
     gaps = [outcome.statistics["sampler_gap"].max() for outcome in outcomes]
-    assert trainer.optimizer_state.count == 2
+    assert optax.tree.get(trainer.state.optimizer, "count") == 2
     assert max(gaps[:8]) < 1e-4 < min(gaps[8:])
 
 
 def test_a_broken_teacher_never_reaches_a_checkpoint(distill, student, tmp_path):
     broken = tiny.edit_weights(
-        tiny.write_model(tmp_path / "nan"), lambda tensors: tensors["model.norm.weight"].fill(np.nan)
+        tiny.write_model(tmp_path / "nan"), lambda tensors: tensors["model.norm.weight"].fill(3e38)
     )
     with pytest.raises(opd_jax.UserError, match="5 steps in a row were not finite"):
         tiny.train("distill", tmp_path / "run", distill | {"teacher.model": broken, "steps": 9, "checkpoint.every": 2})
@@ -186,16 +187,17 @@ def test_bad_input_gets_one_message_before_any_weights_load(
 
 def test_changed_answers_are_another_experiment(distill, prompts, tmp_path):
     settings = distill | {"reward.name": "contains", "data.path": shutil.copy(prompts, tmp_path / "d.jsonl")}
-    experiment = Experiment(opd_jax.load_config("distill", tiny.SMALL | settings))
+    experiment = set_up(opd_jax.load_config("distill", tiny.SMALL | settings))
     assert (
         experiment.inputs
-        == Experiment(opd_jax.load_config("distill", tiny.SMALL | settings | {"data.path": prompts})).inputs
+        == set_up(opd_jax.load_config("distill", tiny.SMALL | settings | {"data.path": prompts})).inputs
     )
     (tmp_path / "d.jsonl").write_text(prompts.read_text().replace('"answer": "0"', '"answer": "1"'))
-    assert experiment.inputs != Experiment(opd_jax.load_config("distill", tiny.SMALL | settings)).inputs
+    assert experiment.inputs != set_up(opd_jax.load_config("distill", tiny.SMALL | settings)).inputs
 
 
 def test_sft_may_have_a_teacher_for_the_kl_task_alone(distill, prompts, tmp_path):
-    run = tiny.train("sft", tmp_path, distill | {"eval.tasks": "kl", "eval.data.kl": prompts, "eval.max_new_tokens": 8})
+    settings = {"loss.name": "cross_entropy", "eval.tasks": "kl", "eval.data.kl": prompts, "eval.max_new_tokens": 8}
+    run = tiny.train("sft", tmp_path, distill | settings)
     assert run.metrics()[-1]["total_flops_score"] == 0
     assert len(list(tmp_path.glob("evaluations/kl-*/*.json"))) == 2

@@ -14,6 +14,7 @@ CHATML = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>a{% endif %}"
 )
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+FILLED = [*SPECIAL, *(f"<|{number}|>" for number in range(5))]  # leaves the 264 rows no padding
 END_OF_TEXT, TURN_START, TURN_END = 256, 257, 258
 TOKENS = 259  # every byte, then SPECIAL
 
@@ -174,9 +175,32 @@ def weights_of(model):
     return {name: np.asarray(weight) for name, weight in load(model).weights.items()}
 
 
+def real_weights_of(model):
+    """Without the padding rows, which an export drops."""
+    return {
+        name: weight if name.startswith("block.") else weight[:TOKENS] for name, weight in weights_of(model).items()
+    }
+
+
 def without_times(metrics):
     return [{key: value for key, value in line.items() if "second" not in key} for line in metrics]
 
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class Stepper:
+    """A run's step and state, without the loop around them."""
+
+    def __init__(self, name, settings):
+        from opd_jax.training.setup import assemble, set_up
+
+        self.setup = set_up(opd_jax.load_config(name, SMALL | settings))
+        self.step, self.state = assemble(self.setup)
+
+    def __call__(self, number):
+        from opd_jax.training.metrics import summarise
+
+        self.state, outcome = self.step(self.state, number)
+        return summarise(outcome, list(self.setup.config.sources), self.step.part), outcome.examples

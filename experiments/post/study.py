@@ -13,10 +13,12 @@ from experiments.post.scales import Scale
 from experiments.post.world import write_world
 from opd_jax.checkpoints.resolve import resolve_architecture
 from opd_jax.checkpoints.run import Run
+from opd_jax.checkpoints.scores import measure_of
 from opd_jax.checkpoints.store import saved_steps
 from opd_jax.config import Config, Inference
 from opd_jax.errors import UserError
-from opd_jax.evaluation.evaluate import Evaluator
+from opd_jax.evaluation.evaluate import TaskRunner
+from opd_jax.evaluation.tasks import TASKS
 from opd_jax.files import read_json
 from opd_jax.models.placement import parameter_count
 from opd_jax.parallel import hosts
@@ -40,7 +42,7 @@ class Stage(NamedTuple):
 class Study:
     def __init__(self, scale: Scale, folder: Path):
         self.scale, self.folder = scale, folder
-        self._evaluators: dict[tuple[str, bool], Evaluator] = {}
+        self._runners: dict[tuple[str, bool], TaskRunner] = {}
 
     def prepare(self) -> None:
         """The generated world, and any models that are trained from scratch."""
@@ -82,14 +84,17 @@ class Study:
         return Stage(list(runs), list(configs), search, before)
 
     def examine(self, model: str | Path, name: str, validation: bool = False, rows: bool = False) -> dict[str, Any]:
-        if (name, validation) not in self._evaluators:
+        if (name, validation) not in self._runners:
             exam = _entry(self.scale.exams, name)
             if validation and not exam.validation:
                 raise UserError(f"Tuning needs a validation set. Set --config.exams.{name}.validation=FILE.")
-            options = exam.part(Inference).model_dump(exclude_unset=True)
+            # Every model sits the same exam, however it was prompted in training.
+            alike = exam.model_dump(include={"system_prompt", "temperature", "top_p", "dtype"})
+            alike["prompt_suffix"] = TASKS[exam.task].prompt_suffix if exam.task in TASKS else ""
+            options = alike | exam.part(Inference).model_dump(exclude_unset=True)
             data = exam.validation if validation else exam.data
-            self._evaluators[name, validation] = Evaluator(exam.task, data, exam.teacher, options)
-        return self._evaluators[name, validation].kept(model, self.folder / "evaluations", rows)
+            self._runners[name, validation] = TaskRunner(exam.task, data, exam.teacher, options)
+        return self._runners[name, validation].kept(model, self.folder / "evaluations", rows)
 
     def reference(self, label: str, models: Sequence[str | Path], exams: Sequence[str]) -> Arm:
         """Models to compare with: one, or one for each seed."""
@@ -117,7 +122,7 @@ class Study:
             values.append(round(cost))
         for exam in exams:
             results = [self.examine(model, exam) for model in models]
-            scores = [round(result.get("accuracy", result.get("reverse_kl", 0)), 4) for result in results]
+            scores = [round(result[measure_of(result)], 4) for result in results]
             arm.scores.setdefault(exam, []).append(scores)
             arm.intervals[exam] = [round(bound, 4) for bound in results[0]["interval"] or []]
 

@@ -6,52 +6,105 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from opd_jax.checkpoints.compatibility import common_chat
+from opd_jax.checkpoints.integrity import not_finite
 from opd_jax.checkpoints.load import Loader
-from opd_jax.checkpoints.resolve import ADAPTER_CONFIG, StoredModel, resolve
+from opd_jax.checkpoints.resolve import ADAPTER_CONFIG, GENERATION_CONFIG, PADDED_ROWS, resolve
+from opd_jax.checkpoints.stored import StoredModel
 from opd_jax.config import ChatFormat, MeshShape
 from opd_jax.console import say
+from opd_jax.data.chat import Chat
 from opd_jax.errors import UserError
 from opd_jax.files import copy_file, is_remote, location, make_folder, write_json
 from opd_jax.models.architecture import FAMILIES
-from opd_jax.models.huggingface import unstack, write_adapter, write_weights
+from opd_jax.models.huggingface import TOKEN_TABLES, unstack, write_adapter, write_weights
 from opd_jax.parallel import hosts
 
 DTYPES = ("bfloat16", "float16", "float32")
+Named = Iterator[tuple[str, np.ndarray]]
+_ABOUT_DTYPE = {
+    True: 'Load it in float32 (dtype="float32" in transformers, --dtype float32 in vLLM), and merge an adapter only in '
+    "float32: 16 bits round away much of a small trained change.",
+    False: "At 16 bits, much of a small trained change is rounded away. An export in float32, the default, keeps it.",
+}
 
 
 def export(model: str | Path, out: str | Path, dtype: str | None = None, adapter: bool = False) -> Path:
-    """Merged weights, in bfloat16 by default; or with `adapter`, only the LoRA matrices, in float32 by default."""
-    dtype = dtype or ("float32" if adapter else "bfloat16")
+    """Merged weights or, with `adapter`, only the LoRA matrices. The default is float32, as they were trained."""
+    dtype = dtype or "float32"
     if dtype not in DTYPES:
         raise UserError(f"dtype={dtype!r} is not one of {', '.join(DTYPES)}.")
     target = location(out).resolve()
     hosts.on_leader(lambda: _check_free(target))
     stored = resolve(model)
+    hosts.check_agreement({"the model": stored.identity, "dtype": dtype, "adapter": adapter})
     if adapter and not stored.lora:
         raise UserError(f"{model} has no LoRA adapter. Leave out --adapter to export its weights.")
     chat, loader = common_chat(stored, [], ChatFormat()), Loader.suited_to([stored], MeshShape(), dtype)
     weights = loader.adapter(stored, dtype) if adapter else loader.merged(stored, dtype).weights
+    for name in not_finite(weights):
+        raise UserError(f"With its adapter merged, {name} is not finite as {dtype}. Export it as float32.")
     tensors = unstack(weights, len(stored.architecture.block))
 
     if hosts.is_leader():
         with _staged_folder(target) as folder:
             chat.tokenization.write(folder)
-            stops = {"eos_token_id": list(chat.stop_ids)}
-            tokens = {"bos_token_id": chat.tokenizer.bos_token_id, "pad_token_id": chat.tokenizer.pad_token_id}
-            write_json(folder / "generation_config.json", stops | tokens)
+            write_json(folder / GENERATION_CONFIG, _generation_config(stored, chat, adapter))
+            (folder / "README.md").write_text(_how_to_load(stored, dtype, adapter), "utf-8")
             if adapter:
                 write_json(folder / ADAPTER_CONFIG, _adapter_config(stored))
-                write_adapter(tensors, folder)
+                write_adapter(_under_each_name(tensors, stored), folder)
             else:
-                write_json(folder / "config.json", _model_config(stored, dtype) | stops)
-                write_weights(tensors, folder)
+                write_json(folder / "config.json", _model_config(stored, chat, dtype))
+                write_weights(_without_padding(tensors, chat.size), folder)
             for file in folder.glob("*.safetensors"):  # safetensors makes its files private, whatever the umask
-                shutil.copymode(folder / "generation_config.json", file)
+                shutil.copymode(folder / GENERATION_CONFIG, file)
     for _ in tensors:  # the other hosts hand over their shards
         pass
     hosts.gather("written")
+    say(_ABOUT_DTYPE[dtype == "float32"])
     return target
+
+
+def _without_padding(tensors: Named, rows: int) -> Named:
+    """No other tool knows to mask the rows beyond the last token."""
+    return ((name, tensor[:rows] if name.endswith(TOKEN_TABLES) else tensor) for name, tensor in tensors)
+
+
+def _under_each_name(tensors: Named, stored: StoredModel) -> Named:
+    """transformers opens a multimodal base whole or as its text model, and PEFT passes over names that do not match."""
+    multimodal = "text_config" in stored.lineage[-1].source_config
+    for name, tensor in tensors:
+        yield name, tensor
+        if multimodal:
+            yield name.replace(".model.layers.", ".model.language_model.layers."), tensor
+
+
+def _generation_config(stored: StoredModel, chat: Chat, adapter: bool) -> dict[str, object]:
+    tokens = {"bos_token_id": chat.tokenizer.bos_token_id, "pad_token_id": chat.tokenizer.pad_token_id}
+    config = tokens | stored.generation | {"eos_token_id": list(chat.stop_ids)}
+    config.pop("_from_model_config", None)  # or transformers would make it anew
+    suppressed = [token for token in config.pop("suppress_tokens", None) or () if token < chat.size]
+    if adapter:  # its base keeps its padding
+        suppressed += range(chat.size, stored.architecture.vocab_rows)
+    return config | ({"suppress_tokens": suppressed} if suppressed else {})
+
+
+def _how_to_load(stored: StoredModel, dtype: str, adapter: bool) -> str:
+    if adapter:
+        lines = [
+            "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(BASE), FOLDER)",
+            "model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(FOLDER))",
+        ]
+    else:
+        lines = [f'model = AutoModelForCausalLM.from_pretrained(FOLDER, dtype="{dtype}")']
+    paragraphs = ["# Loading this model", "\n".join(["```python", *lines, "```"]), _ABOUT_DTYPE[dtype == "float32"]]
+    for key in ("system_prompt", "prompt_suffix"):
+        if stored.usage.get(key):
+            paragraphs.append(f"It was trained with this {key.replace('_', ' ')}:\n\n    {stored.usage[key]!r}")
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def _check_free(target: Path) -> None:
@@ -75,11 +128,16 @@ def _staged_folder(target: Path) -> Iterator[Path]:
                 copy_file(file, target / file.name)
 
 
-def _model_config(stored: StoredModel, dtype: str) -> dict[str, object]:
-    """Rope and dtype are written under the names of both transformers 4 and 5."""
+def _model_config(stored: StoredModel, chat: Chat, dtype: str) -> dict[str, object]:
+    """Rope, experts and dtype are written under the names of both transformers 4 and 5."""
     scaling = dict(stored.config["rope_parameters"])
     theta = scaling.pop("rope_theta")
+    experts = stored.architecture.experts
     return stored.config | {
+        **(dict.fromkeys(("num_experts", "num_local_experts"), experts.total) if experts else {}),
+        "vocab_size": chat.size,
+        PADDED_ROWS: stored.architecture.vocab_rows,
+        "eos_token_id": list(chat.stop_ids),
         "architectures": [FAMILIES[stored.config["model_type"]]],
         "rope_theta": theta,
         "partial_rotary_factor": scaling.get("partial_rotary_factor", 1.0),

@@ -40,7 +40,7 @@ def _lease(path: Path) -> Iterator[None]:
         for count in itertools.count(1):
             if stop.wait(BEAT_SECONDS):
                 return
-            with suppress(OSError):
+            with suppress(Exception):  # gcsfs's errors are not all OSErrors, and one must not end the heartbeat
                 path.write_text(f"{owner} {count}")
 
     if seen := holder():

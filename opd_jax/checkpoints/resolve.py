@@ -7,18 +7,22 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import filelock
 import huggingface_hub
 
 from opd_jax.checkpoints import store
+from opd_jax.checkpoints.integrity import not_finite
 from opd_jax.checkpoints.run import Run
+from opd_jax.checkpoints.scores import best_checkpoint
+from opd_jax.checkpoints.stored import StoredModel
+from opd_jax.checkpoints.usage import usage_in_format_1
 from opd_jax.console import console
 from opd_jax.data.tokenization import TEMPLATE_FILE, TOKENIZER_FILES, Tokenization
-from opd_jax.errors import UserError
+from opd_jax.errors import DivergedError, UserError
 from opd_jax.files import cache_folder, copy_file, is_remote, location, read_json
 from opd_jax.fingerprints import checksum
 from opd_jax.models.architecture import Architecture, Lora, normalise_config, read_architecture
@@ -26,49 +30,17 @@ from opd_jax.models.huggingface import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, Te
 from opd_jax.models.initialise import random_weights
 from opd_jax.models.model import Weights, WeightShapes
 
-ADAPTER_CONFIG = "adapter_config.json"
-_SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_CONFIG, INDEX_FILE, TEMPLATE_FILE, *TOKENIZER_FILES]
+ADAPTER_CONFIG, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
+PADDED_ROWS = "padded_vocab_size"  # in an export's config: the rows that its tables had, with padding
+_SMALL_FILES = ["config.json", GENERATION_CONFIG, ADAPTER_CONFIG, INDEX_FILE, TEMPLATE_FILE, *TOKENIZER_FILES]
 _UNSUPPORTED_PEFT = (
     *("use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "modules_to_save", "rank_pattern", "alpha_pattern"),
     *("layers_to_transform", "layer_replication", "trainable_token_indices", "alora_invocation_tokens"),
 )
 
 
-@dataclass(frozen=True)
-class StoredModel:
-    name: str  # pinned: an absolute path, RUN@STEP or HUB_ID@COMMIT
-    fingerprint: str  # changes when the weights do
-    config: dict[str, Any]  # Hugging Face's
-    tokenization: Tokenization
-    read: Callable[[WeightShapes], Weights]  # only the adapter, if there is a base
-    lora: Lora | None = None
-    base: "StoredModel | None" = None
-
-    @functools.cached_property
-    def architecture(self) -> Architecture:
-        return read_architecture(self.config)
-
-    def with_yarn(self, factor: float) -> Self:
-        rope = self.config["rope_parameters"]
-        if factor < 1 or rope["rope_type"] not in ("default", "yarn"):
-            raise UserError(f"YaRN needs a factor of at least 1, and cannot replace {rope['rope_type']} rope scaling.")
-        original = {"original_max_position_embeddings": self.config["max_position_embeddings"]}
-        rope = original | rope | {"rope_type": "yarn", "factor": factor}
-        return replace(self, config=self.config | {"rope_parameters": rope})
-
-    def metadata(self) -> dict[str, Any]:
-        """What a checkpoint must carry for `resolve` to open it."""
-        return {
-            "fingerprint": self.fingerprint,
-            "config": self.config,
-            "tokenization": asdict(self.tokenization),
-            "lora": self.lora and asdict(self.lora) | {"targets": sorted(self.lora.targets)},
-            "base": self.base and {"name": self.base.name, "fingerprint": self.base.fingerprint},
-        }
-
-
 def resolve(model: str | Path, chain: tuple[str, ...] = ()) -> StoredModel:
-    """A hub id (with an optional @REVISION), a Hugging Face folder, a PEFT adapter, a run, or RUN@STEP."""
+    """A hub id (with an optional @REVISION), a Hugging Face folder, a PEFT adapter, a run, RUN@STEP or RUN@best."""
     name = str(model)
     if name in chain:
         raise UserError(f"{name} is its own base model.")
@@ -91,7 +63,16 @@ def resolve(model: str | Path, chain: tuple[str, ...] = ()) -> StoredModel:
         _ = stored.architecture
     except UserError as error:
         raise UserError(f"Cannot use the model {name}: {error}") from error
-    return stored
+    return replace(stored, read=functools.partial(_read_finite, stored))
+
+
+def _read_finite(stored: StoredModel, targets: WeightShapes) -> Weights:
+    weights = stored.read(targets)
+    for name in not_finite(weights):
+        raise DivergedError(
+            f"Cannot use the model {stored.name}: as {weights[name].dtype}, its {name} is not all finite."
+        )
+    return weights
 
 
 def resolve_architecture(model: str) -> Architecture:
@@ -128,6 +109,8 @@ def _config_file(model: str, files: list[str]) -> Path | None:
 
 def _from_run(run: Path, version: str, chain: tuple[str, ...]) -> StoredModel:
     steps = store.saved_steps(run)
+    if version == "best":
+        version = str(best_checkpoint(Run(run)))
     if not steps or (version and version not in map(str, steps)):
         raise UserError(f"the run has no such checkpoint. Its saved steps: {', '.join(map(str, steps)) or 'none'}.")
     step = int(version or steps[-1])
@@ -146,6 +129,10 @@ def _from_run(run: Path, version: str, chain: tuple[str, ...]) -> StoredModel:
         read=functools.partial(store.restore, run, step, "weights"),
         lora=lora,
         base=base,
+        source_config=metadata["config"],
+        generation=metadata.get("generation", base.generation if base else {}),
+        usage=metadata["usage"] if "usage" in metadata else usage_in_format_1(Run(run).record),
+        checkpoint=(run, step),
     )
 
 
@@ -154,6 +141,10 @@ def _download(hub_id: str, revision: str, files: list[str]) -> Path:
     try:
         with nullcontext() if large else huggingface_hub.utils.disable_progress_bars():
             return Path(huggingface_hub.snapshot_download(hub_id, revision=revision or None, allow_patterns=files))
+    except huggingface_hub.errors.GatedRepoError as error:
+        raise UserError(
+            f"{hub_id} is gated. Accept its terms on the hub, and set HF_TOKEN to that account's."
+        ) from error
     except Exception as error:  # the hub client and the network each have errors of their own
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -200,19 +191,27 @@ def _from_folder(
         return _from_adapter(folder, name, tensors([ADAPTER_FILE]), chain)
     if not (folder / "config.json").exists():
         raise UserError("the folder has no config.json, adapter_config.json or checkpoints.")
-    config = normalise_config(read_json(folder / "config.json"))
+    source = read_json(folder / "config.json")
+    config = normalise_config({key: value for key, value in source.items() if key != PADDED_ROWS})
+    padding = max(0, source.get(PADDED_ROWS, 0) - config["vocab_size"])  # put back, so that the tables shard evenly
+    config["vocab_size"] += padding
     architecture = read_architecture(config)
     sharded = (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists()
     files = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values())) if sharded else [SINGLE_FILE]
 
     def read(targets: WeightShapes) -> Weights:
         try:
-            return tensors(files).read(targets, len(architecture.block))
+            return tensors(files).read(targets, len(architecture.block), padding)
         except UserError as error:
             raise UserError(f"Cannot use the model {name}: {error}") from error
 
     fingerprint = folder.name if download else tensors(files).fingerprint()
-    return StoredModel(name, fingerprint, config, Tokenization.read(folder, config), read)
+    tokenization, generation = Tokenization.read(folder, config), _generation_config(folder)
+    return StoredModel(name, fingerprint, config, tokenization, read, source_config=source, generation=generation)
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    return read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else {}
 
 
 def _from_adapter(folder: Path, name: str, tensors: Tensors, chain: tuple[str, ...]) -> StoredModel:
@@ -227,7 +226,16 @@ def _from_adapter(folder: Path, name: str, tensors: Tensors, chain: tuple[str, .
     base = resolve("@".join(filter(None, [peft["base_model_name_or_path"], peft.get("revision")])), chain)
     alpha = peft["lora_alpha"] * (math.sqrt(peft["r"]) if peft.get("use_rslora") else 1)
     lora = Lora(peft["r"], alpha, frozenset(tensor.split(".")[-3] for tensor in tensors.slices))
-    has_tokenizer = (folder / "tokenizer_config.json").exists()
-    tokenization = Tokenization.read(folder, base.config) if has_tokenizer else base.tokenization
-    read = functools.partial(tensors.read, period=len(base.architecture.block))
-    return StoredModel(name, tensors.fingerprint(), base.config, tokenization, read, lora, base)
+    own = Tokenization.read(folder, base.config) if (folder / "tokenizer_config.json").exists() else base.tokenization
+    stop_ids = tuple(dict.fromkeys(own.stop_ids + base.tokenization.stop_ids))
+    return replace(
+        base,
+        name=name,
+        fingerprint=tensors.fingerprint(),
+        tokenization=replace(own, template=own.template or base.tokenization.template, stop_ids=stop_ids),
+        read=functools.partial(tensors.read, period=len(base.architecture.block)),
+        lora=lora,
+        base=base,
+        generation=base.generation | _generation_config(folder),
+        checkpoint=None,
+    )

@@ -1,6 +1,7 @@
-"""Orbax checkpoints: RUN/checkpoints/STEP/ holds `weights`, `optimizer` and `metadata`."""
+"""Orbax checkpoints: RUN/checkpoints/STEP/ holds `weights`, `optimizer`, `metadata` and perhaps `teacher`."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -8,23 +9,22 @@ from typing import Any, Self
 import jax
 import orbax.checkpoint as ocp
 
-from opd_jax.config import Checkpointing
+from opd_jax.checkpoints.integrity import checksums, not_finite
 from opd_jax.console import say
-from opd_jax.errors import Interrupted, UserError
+from opd_jax.errors import DivergedError, Interrupted, SharedError, UserError
 from opd_jax.files import read_json, remove_folder
-from opd_jax.models.model import Weights
+from opd_jax.fingerprints import checksum
+from opd_jax.models.model import Weights, WeightShapes
 from opd_jax.parallel import hosts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_ORBAX_MARK, _ORBAX_TEMPORARY = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
+_BYTES_AT_ONCE = 1 << 31  # on a device, of arrays that are read in one dtype and kept in another
+_WRITE_SECONDS = 6 * 3600  # Orbax's deadline covers a whole background write
 
 
 def _orbax_path(path: Path) -> str:
     return str(path.resolve())
-
-
-def _is_whole(folder: Path) -> bool:
-    described = folder.name.isdecimal() and (folder / "metadata" / "metadata").exists()
-    return described and ocp.utils.is_checkpoint_finalized(_orbax_path(folder))
 
 
 def _folders(run: Path) -> list[Path]:
@@ -32,36 +32,113 @@ def _folders(run: Path) -> list[Path]:
     return [path for path in root.iterdir() if path.name[:1].isdecimal() and path.is_dir()] if root.is_dir() else []
 
 
+def _is_whole(folder: Path) -> bool:
+    described = folder.name.isdecimal() and (folder / "metadata" / "metadata").exists()
+    return described and ocp.utils.is_checkpoint_finalized(_orbax_path(folder))
+
+
 def saved_steps(run: Path) -> list[int]:
     return sorted(int(folder.name) for folder in _folders(run) if _is_whole(folder))
 
 
-def clear_unfinished(run: Path) -> None:
+def unfinished(run: Path) -> list[Path]:
+    """What a crash left of our own writing or removing. Nothing else in checkpoints/ is ever ours to delete."""
+    latest, found = max(saved_steps(run), default=0), []
     for folder in _folders(run):
-        if folder.name.partition(".orbax-checkpoint-tmp")[0].isdecimal() and not _is_whole(folder):
-            say(f"Passing over {folder}, which was left half-written.")
-            remove_folder(folder)
+        step, temporary, _ = folder.name.partition(_ORBAX_TEMPORARY)
+        if not step.isdecimal() or _is_whole(folder):
+            continue
+        if temporary:
+            found.append(folder)
+        elif (folder / _ORBAX_MARK).exists():
+            half_written = not ocp.utils.is_checkpoint_finalized(_orbax_path(folder))
+            if half_written or (int(step) < latest and not (folder / "metadata" / "metadata").exists()):
+                found.append(folder)
+    return found
+
+
+def in_the_way(run: Path, steps: range) -> list[Path]:
+    """Folders that are not ours, where a checkpoint might have to go."""
+    taken = [folder for folder in _folders(run) if folder.name.isdecimal() and int(folder.name) in steps]
+    return [folder for folder in taken if folder not in unfinished(run)]
+
+
+def clear_unfinished(run: Path) -> None:
+    for folder in unfinished(run):
+        say(f"Passing over {folder}, which was left half-written.")
+        remove_folder(folder)
+
+
+def remove(run: Path, step: int, keep_weights: bool) -> None:
+    folder = run / "checkpoints" / str(step)
+    if not keep_weights:
+        (folder / "metadata" / "metadata").unlink()  # first, so that what a crash leaves is not whole
+    for item in ("optimizer", "teacher") if keep_weights else ("optimizer", "teacher", "weights", ""):
+        if (folder / item).exists():
+            remove_folder(folder / item)
 
 
 def read_metadata(run: Path, step: int) -> dict[str, Any]:
     metadata = read_json(run / "checkpoints" / str(step) / "metadata" / "metadata")
-    if metadata["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{run} has checkpoint format {metadata['format_version']}, which needs a newer opd_jax.")
+    version = metadata.get("format_version", 0)
+    if version > FORMAT_VERSION:
+        raise UserError(f"{run} has checkpoint format {version}, which needs a newer opd_jax.")
+    written = metadata.pop("checksum", None)
+    if (written or version != 1) and written != _checksum_of(metadata):
+        raise _damaged(run, step, "its metadata")
     return metadata
+
+
+def _checksum_of(metadata: dict[str, Any]) -> str:
+    return checksum([json.dumps(metadata, sort_keys=True)])
+
+
+def _damaged(run: Path, step: int, part: str) -> UserError:
+    return UserError(f"Checkpoint {step} of {run} is damaged: {part} differs from what was written. Move it away.")
 
 
 def released(arrays: Any) -> Any:
     """Frees a pytree of arrays, and returns their shapes, dtypes and shardings."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), arrays)
-    jax.tree.map(lambda x: x.delete(), arrays)
+    jax.tree.map(lambda x: x.is_deleted() or x.delete(), arrays)
     return shapes
 
 
 def restore(run: Path, step: int, item: str, targets: Any) -> Any:
     """Reads `item` into the dtypes and shardings of `targets`, whatever mesh wrote it."""
+    metadata = read_metadata(run, step)
+    if metadata["format_version"] == 1:  # it has no checksums
+        return _read(run, step, item, targets)
+    arrays: Weights = {}
+    for names in _a_few_at_a_time(targets):
+        # Checked as they were saved, which for weights is float32.
+        wanted = {name: targets[name].update(dtype="float32") if item == "weights" else targets[name] for name in names}
+        found = _read(run, step, item, wanted)
+        for name, total in checksums(found).items():
+            if total != metadata["checksums"][item][name]:
+                raise _damaged(run, step, f"{name} in {item}")
+        arrays |= {name: array.astype(targets[name].dtype) for name, array in found.items()}
+    return arrays
+
+
+def _a_few_at_a_time(targets: WeightShapes) -> Iterator[list[str]]:
+    names, size = [], 0
+    for name, target in targets.items():
+        names.append(name)
+        size += 4 * target.size // target.sharding.num_devices
+        if size > _BYTES_AT_ONCE:
+            yield names
+            names, size = [], 0
+    if names:
+        yield names
+
+
+def _read(run: Path, step: int, item: str, targets: Any) -> Any:
+    placing = ocp.checkpoint_utils.construct_restore_args(targets)
     try:
-        with ocp.StandardCheckpointer() as reader:
-            return reader.restore(_orbax_path(run / "checkpoints" / str(step) / item), targets)
+        with ocp.PyTreeCheckpointer() as reader:
+            arguments = ocp.args.PyTreeRestore(targets, placing, partial_restore=True)
+            return reader.restore(_orbax_path(run / "checkpoints" / str(step) / item), args=arguments)
     except Exception as error:  # Orbax passes on whatever its storage layer raises, some as bare Exceptions
         raise UserError(
             f"Cannot read checkpoint {step} of {run}. If it is damaged, move it away. {error!s:.300}"
@@ -71,19 +148,23 @@ def restore(run: Path, step: int, item: str, targets: Any) -> Any:
 class Saver:
     """Writes in the background, on all hosts. Leaving the context waits for the last checkpoint."""
 
-    def __init__(self, run: Path, settings: Checkpointing):
-        self.run, self.settings = run, settings
-        self.writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+    def __init__(self, run: Path, tidy: Callable[[], None] = lambda: None):
+        """The leader calls `tidy` whenever no write is under way."""
+        self.run, self.tidy = run, tidy
+        options = ocp.options.AsyncOptions(timeout_secs=_WRITE_SECONDS)
+        self.writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
 
-    def save(self, step: int, weights: Weights, optimizer: Any, metadata: dict[str, Any]) -> None:
+    def save(self, step: int, items: dict[str, Weights], metadata: dict[str, Any]) -> None:
         self._finish()
-        items = ocp.args.Composite(
-            weights=ocp.args.StandardSave(weights),
-            optimizer=ocp.args.StandardSave(optimizer),
-            metadata=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **metadata}),
-        )
+        if names := not_finite(items["weights"]):
+            raise DivergedError(f"After step {step}, {names[0]} is not finite. Lower optimizer.learning_rate.")
+        sums = {item: checksums(arrays) for item, arrays in items.items()}
+        metadata = json.loads(json.dumps({"format_version": FORMAT_VERSION, **metadata, "checksums": sums}))
+        arguments = {item: ocp.args.StandardSave(arrays) for item, arrays in items.items() if arrays}
+        described = ocp.args.JsonSave(metadata | {"checksum": _checksum_of(metadata)})
         with self._reporting():
-            self.writer.save(_orbax_path(self.run / "checkpoints" / str(step)), args=items)
+            folder = _orbax_path(self.run / "checkpoints" / str(step))
+            self.writer.save(folder, args=ocp.args.Composite(**arguments, metadata=described))
 
     def check(self) -> None:
         """Raises if a save has failed."""
@@ -93,34 +174,34 @@ class Saver:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # An error may be this host's alone, and waiting for the others would then hang.
-        if kind in (None, Interrupted) or (kind is not KeyboardInterrupt and jax.process_count() == 1):
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None or all_hosts_can_go_on(error):
             self._finish()
             self.writer.close()
 
     def _finish(self) -> None:
         with self._reporting():
             self.writer.wait_until_finished()
-        hosts.on_leader(self._thin_out)
-
-    def _thin_out(self) -> None:
-        """Counts only whole checkpoints, so a failed save never costs a good one."""
-        every = self.settings.keep_weights_every
-        for step in saved_steps(self.run)[: -self.settings.keep]:
-            folder = self.run / "checkpoints" / str(step)
-            if not every or step % every:
-                (folder / "metadata" / "metadata").unlink()  # first, so that what a crash leaves is not whole
-                remove_folder(folder)
-            elif (folder / "optimizer").exists():
-                remove_folder(folder / "optimizer")
+        hosts.on_leader(self.tidy)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # as in `restore`
-            raise UserError(
-                f"Cannot write a checkpoint in {self.run}. Is the disk full? The earlier checkpoints are intact, "
+        except Exception as error:  # as in `_read`
+            cause = "It took too long." if isinstance(error, TimeoutError) else "Is the disk full?"
+            raise CannotSaveError(
+                f"Cannot write a checkpoint in {self.run}. {cause} The earlier checkpoints are intact, "
                 f"and the same command resumes from them. {error!s:.300}"
             ) from error
+
+
+class CannotSaveError(UserError):
+    """The storage failed, so trying again on the way out would only fail again."""
+
+
+def all_hosts_can_go_on(error: BaseException) -> bool:
+    """An error may be this host's alone, and waiting for the others would then hang."""
+    if isinstance(error, Interrupted | SharedError):
+        return True
+    return jax.process_count() == 1 and not isinstance(error, KeyboardInterrupt | CannotSaveError)

@@ -12,9 +12,11 @@ from opd_jax.files import output_file, write_json
 def configure(parser: ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group(required=True)
     subject.add_argument("--model", help=flags.MODEL_HELP)
-    subject.add_argument("--responses", metavar="FILE", help="one `response` per row, in the order of the data")
+    subject.add_argument(
+        "--responses", metavar="FILE", help="one `response` per row, with its prompt or in the data's order"
+    )
     parser.add_argument(
-        "--task", required=True, help="aime24, aime25, math500, gsm8k, ifeval, qa, kl or module:function"
+        "--task", required=True, help="aime24, aime25, math500, gsm8k, ifeval, qa, kl, loss or FILE.py:NAME"
     )
     parser.add_argument("--data", default="", metavar="FILE", help="problems, in place of the task's hub data set")
     parser.add_argument("--teacher", default="", metavar="MODEL", help="for the task kl")
@@ -30,12 +32,12 @@ def run(arguments: Namespace) -> None:
     from opd_jax.evaluation.tasks import headline
     from opd_jax.parallel.hosts import is_leader
 
-    out = arguments.out and output_file(arguments.out, arguments.overwrite)
+    out = arguments.out and output_file(arguments.out, arguments.overwrite, flags.inputs(arguments))
     task, options = (arguments.task, arguments.data), flags.inference_options(arguments)
     if arguments.responses and (arguments.all_checkpoints or arguments.teacher):
         raise UserError("--all-checkpoints and --teacher go with --model, not --responses.")
     if arguments.all_checkpoints:
-        result = opd_jax.evaluate_checkpoints(arguments.model, *task, arguments.teacher, **options)
+        result = opd_jax.evaluate_checkpoints(arguments.model, *task, arguments.teacher, arguments.overwrite, **options)
     else:
         if arguments.responses:
             result = opd_jax.evaluate_responses(arguments.responses, *task, **options)

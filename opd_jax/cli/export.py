@@ -10,7 +10,7 @@ from opd_jax.console import say
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help=flags.MODEL_HELP)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--dtype", help="bfloat16 (default for weights), float16, or float32 (default for an adapter)")
+    parser.add_argument("--dtype", help="float32 (default), or bfloat16 or float16, which round small changes away")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter instead of merged weights")
     flags.add_host_flags(parser)
 

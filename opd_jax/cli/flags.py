@@ -9,8 +9,9 @@ from typing import Any
 
 from opd_jax.config import Inference, split_variant
 from opd_jax.errors import UserError
+from opd_jax.files import location, model_files
 
-MODEL_HELP = "a hub id, Hugging Face folder, PEFT adapter, run directory or RUN@STEP"
+MODEL_HELP = "a hub id, Hugging Face folder, PEFT adapter, run directory, RUN@STEP or RUN@best"
 
 
 def split_overrides(argv: Sequence[str] | None) -> tuple[list[str], dict[str, str]]:
@@ -78,3 +79,14 @@ def add_prompt_flags(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
     source.add_argument("--data", metavar="FILE", help="a JSONL, JSON, Parquet, CSV or text file, or a hub data set")
+
+
+def inputs(arguments: Namespace) -> list[str | Path]:
+    """The files that a command reads, which its outputs must not replace."""
+    given = {name: value for name, value in vars(arguments).items() if value}
+    files: list[str | Path] = [given[name] for name in ("data", "responses") if name in given]
+    if ".py:" in given.get("task", ""):
+        files.append(given["task"].rpartition(":")[0])
+    for model in (given[name] for name in ("model", "student", "teacher", "template") if name in given):
+        files += [model] if location(model).is_file() else model_files(model)
+    return files

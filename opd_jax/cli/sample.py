@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 import opd_jax
 from opd_jax.cli import flags
 from opd_jax.console import printable
+from opd_jax.files import output_file
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def run(arguments: Namespace) -> None:
 
     data, options = arguments.prompt or arguments.data, flags.inference_options(arguments)
     if arguments.out:
+        output_file(arguments.out, overwrite=True, inputs=flags.inputs(arguments))
         opd_jax.sample_to_file(arguments.model, data, arguments.out, arguments.overwrite, **options)
         return
     rows = opd_jax.sample(arguments.model, data, **options)

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 import opd_jax
 from opd_jax.cli import flags
 from opd_jax.config import Inference
+from opd_jax.errors import UserError
 from opd_jax.files import json_line, output_file, replacing
 
 
@@ -20,7 +21,10 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from opd_jax.evaluation.score import scored_rows
 
-    out, html = (name and output_file(name, arguments.overwrite) for name in (arguments.out, arguments.html))
+    inputs = flags.inputs(arguments)
+    out, html = (name and output_file(name, arguments.overwrite, inputs) for name in (arguments.out, arguments.html))
+    if out and html and out.resolve() == html.resolve():
+        raise UserError(f"--out and --html are both {out}. Give each a name of its own.")
     data, options = arguments.prompt or arguments.data, flags.inference_options(arguments)
     scored = scored_rows(arguments.student, arguments.teacher, data, Inference.read(options))
     rows = list(scored) if html or not out else []  # the JSONL alone is written as it comes

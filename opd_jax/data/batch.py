@@ -75,6 +75,13 @@ class Batch(NamedTuple):
     episodes: PerPosition  # the index of the episode that a target belongs to
 
 
+def loss_weights(episodes: Sequence[Episode], normalise: str, tokens: int, sequences: int) -> list[float]:
+    """Of each episode's tokens, in an update that has so many `tokens` and `sequences` on all hosts together."""
+    if normalise == "token":
+        return [1 / tokens for _ in episodes]
+    return [1 / (episode.trained_tokens * sequences) for episode in episodes]
+
+
 def row_length(longest: int, micro_tokens: int = 0) -> int:
     """Tokens per row: `micro_tokens` (by default, what suits the device), or enough for the longest episode."""
     length = max(longest, micro_tokens or tiles().micro_batch)

@@ -1,116 +1,77 @@
-"""`opd eval`: a model, every checkpoint of a run or sweep, or a file of responses, on one task."""
+"""`opd eval`: a model, or every checkpoint of a run or sweep, on one task."""
 
 import functools
-from dataclasses import replace
+import json
 from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
 
-from opd_jax.checkpoints.compatibility import common_chat, common_context
-from opd_jax.checkpoints.resolve import StoredModel
+from opd_jax.checkpoints.compatibility import common_chat
 from opd_jax.checkpoints.run import Run, find_runs
 from opd_jax.checkpoints.store import saved_steps
+from opd_jax.checkpoints.stored import StoredModel
+from opd_jax.checkpoints.usage import Usage, as_trained
 from opd_jax.config import ChatFormat, Inference, Teacher
 from opd_jax.console import say
-from opd_jax.data.batch import Episode
-from opd_jax.data.chat import Chat
-from opd_jax.data.conversations import Conversation, Message, for_teacher, text_of, to_conversation
-from opd_jax.data.rows import Row, read_rows
 from opd_jax.errors import UserError
+from opd_jax.evaluation.held_out import HeldOutLoss
+from opd_jax.evaluation.prepared import PreparedTask
 from opd_jax.evaluation.tasks import Task, headline
 from opd_jax.files import read_json, write_json
-from opd_jax.fingerprints import checksum
 from opd_jax.models.model import Model
 from opd_jax.parallel import hosts
-from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
-from opd_jax.teachers.compare import compare
+from opd_jax.rollouts.generate import loader_for, resolve_for_inference
+
+Prepared = PreparedTask | HeldOutLoss
 
 
-class Evaluation:
-    """A task made ready for some models, before their weights are loaded."""
-
-    def __init__(
-        self, task: Task, chat: Chat, student: StoredModel, teacher: StoredModel | None, dtype: str, briefing: Teacher
-    ):
-        """`briefing` is what the teacher is told and the student is not."""
-        if not task.grader and not teacher:
-            raise UserError("The task kl needs a teacher: --teacher, or in training teacher.model.")
-        self.task, self.chat, self.briefing = task, chat, briefing
-        teacher = None if task.grader else teacher
-        context = common_context([student, teacher] if teacher else [student])
-        self.generator = Generator(task.problems, chat, task.settings, context)
-        example = chat.render(task.problems[0].messages)
-        scorer = teacher and (teacher.fingerprint, checksum(map(self._teacher_messages, task.problems)))
-        self.label = task.label(chat.template, dtype, student.architecture.rope, scorer)
-        self.settings = task.settings.model_dump() | self.generator.sampling.model_dump()
-        self.settings |= {"dtype": dtype, "teacher": teacher and teacher.name, "rendered_prompt": example}
-
-    def _teacher_messages(self, problem: Conversation) -> list[Message]:
-        return for_teacher(self.briefing, problem.row, problem.messages)
-
-    def __call__(self, student: Model, teacher: Model | None, name: str) -> dict[str, Any]:
-        length = self.generator.width + self.generator.sampling.max_new_tokens
-
-        def describe(problems: list[Conversation], episodes: list[Episode]) -> list[dict[str, Any]]:
-            rows = [
-                {"response": self.chat.reply(episode), "length": len(episode.completion), "finished": episode.finished}
-                for episode in episodes
-            ]
-            if teacher and not self.task.grader:
-                prompts = self.chat.prompts([self._teacher_messages(problem) for problem in problems])
-                briefed = [replace(episode, teacher_prompt=ids) for episode, ids in zip(episodes, prompts, strict=True)]
-                results = compare(student, teacher, briefed, self.chat.vocabulary, length)
-                for row, result in zip(rows, results, strict=True):
-                    row["reverse_kl"] = float(result["reverse_kl"].mean())
-            return rows
-
-        rows = [row for chunk in self.generator(student, self.task.problems, describe) for row in chunk]
-        return {"model": name, "settings": self.settings} | _graded(self.task, rows)
-
-
-def _graded(task: Task, rows: list[dict[str, Any]]) -> dict[str, Any]:
-    if task.grader:
-        verdicts = task.grade([row["response"] for row in rows])
-        rows = [row | verdict for row, verdict in zip(rows, verdicts, strict=True)]
-    return task.result(rows)
-
-
-class Evaluator:
-    """Evaluates one model after another, loading the teacher once."""
+class TaskRunner:
+    """Evaluates one model after another, reading the problems and loading the teacher once."""
 
     def __init__(self, task: str, data: str | Path, teacher: str | Path, options: dict[str, Any]):
-        self.options = Inference.read(options)
-        self.task = Task(task, str(data), self.options)
-        if teacher and self.task.grader:
+        self.name, self.data, self.options = task, str(data), Inference.read(options)
+        if teacher and task != "kl":
             raise UserError(f"The task {task} does not use a teacher. Leave out --teacher.")
         self.teachers = [resolve_for_inference(teacher, self.options)] if teacher else []
-        self.loaded: dict[Mesh, list[Model]] = {}
+        self._tasks: dict[str, Task] = {}
+        self._loaded: dict[tuple[Mesh, str], list[Model]] = {}
 
-    def prepare(self, model: str | Path) -> tuple[Evaluation, StoredModel]:
+    def prepare(self, model: str | Path) -> tuple[Prepared, StoredModel]:
         stored = resolve_for_inference(model, self.options)
         chat = common_chat(stored, self.teachers, self.options.part(ChatFormat))
-        return Evaluation(
-            self.task, chat, stored, next(iter(self.teachers), None), self.options.dtype, Teacher()
-        ), stored
-
-    def run(self, evaluation: Evaluation, stored: StoredModel) -> dict[str, Any]:
-        loader = loader_for([stored, *self.teachers], self.options)
-        if loader.mesh not in self.loaded:
-            self.loaded = {loader.mesh: [loader.frozen(teacher) for teacher in self.teachers]}
-        return evaluation(loader.frozen(stored), next(iter(self.loaded[loader.mesh]), None), stored.name)
-
-    def kept(self, model: str | Path, folder: Path, rows: bool = False) -> dict[str, Any]:
-        """Evaluates only once. A checkpoint's result is kept in its run, and any other model's in `folder`."""
-        evaluation, stored = self.prepare(model)
-        path, _, step = stored.name.rpartition("@")
-        if step.isdecimal() and Run(path).exists:
-            file = Run(path).evaluation_file(evaluation.label, int(step))
+        teacher, dtype = next(iter(self.teachers), None), as_trained(self.options, stored.usage).dtype
+        prepared: Prepared
+        if self.name == "loss":
+            prepared = HeldOutLoss(self.data, self.options, stored.usage, chat, stored, dtype)
         else:
-            file = folder / evaluation.label / f"{stored.fingerprint}.json"
-        earlier = hosts.on_leader(file.exists)
+            prepared = PreparedTask(self._task(stored.usage), chat, stored, teacher, dtype, Teacher())
+        hosts.check_agreement({"the model": stored.identity, "the task with its data and settings": prepared.label})
+        return prepared, stored
+
+    def _task(self, usage: Usage) -> Task:
+        key = json.dumps(usage, sort_keys=True)
+        if key not in self._tasks:
+            self._tasks[key] = Task(self.name, self.data, self.options, usage)
+        return self._tasks[key]
+
+    def run(self, prepared: Prepared, stored: StoredModel) -> dict[str, Any]:
+        loader = loader_for([stored, *self.teachers], as_trained(self.options, stored.usage))
+        key = loader.mesh, loader.dtype
+        if key not in self._loaded:
+            self._loaded = {key: [loader.frozen(teacher) for teacher in self.teachers]}
+        return prepared(loader.frozen(stored), next(iter(self._loaded[key]), None), stored.name)
+
+    def kept(self, model: str | Path, folder: Path, rows: bool = False, overwrite: bool = False) -> dict[str, Any]:
+        """Evaluates only once. A checkpoint's result is kept in its run, and any other model's in `folder`."""
+        prepared, stored = self.prepare(model)
+        if stored.checkpoint and Run(stored.checkpoint[0]).exists:
+            file = Run(stored.checkpoint[0]).evaluation_file(prepared.label, stored.checkpoint[1])
+        else:
+            file = folder / prepared.label / f"{stored.identity}.json"
+        earlier = not overwrite and hosts.on_leader(file.exists)
         if not earlier:
-            hosts.on_leader(functools.partial(write_json, file, self.run(evaluation, stored)))
+            hosts.on_leader(functools.partial(write_json, file, self.run(prepared, stored)))
         result = hosts.on_leader(
             lambda: {key: value for key, value in read_json(file).items() if rows or key != "rows"}
         )
@@ -122,44 +83,24 @@ def evaluate(
     model: str | Path, task: str, data: str | Path = "", teacher: str | Path = "", **options: Any
 ) -> dict[str, Any]:
     """The scores, the settings, and under "rows" every response. `options` are the fields of `config.Inference`."""
-    evaluator = Evaluator(task, data, teacher, options)
-    return evaluator.run(*evaluator.prepare(model))
+    runner = TaskRunner(task, data, teacher, options)
+    return runner.run(*runner.prepare(model))
 
 
 def evaluate_checkpoints(
-    folder: str | Path, task: str, data: str | Path = "", teacher: str | Path = "", **options: Any
+    folder: str | Path,
+    task: str,
+    data: str | Path = "",
+    teacher: str | Path = "",
+    overwrite: bool = False,
+    **options: Any,
 ) -> list[dict[str, Any]]:
     """Evaluates every checkpoint of a run or sweep that has no such result yet, into RUN/evaluations/."""
-    runs = find_runs(folder)
-    evaluator = Evaluator(task, data, teacher, options)
+    runs, runner = find_runs(folder), TaskRunner(task, data, teacher, options)
     summaries = []
     for run in runs:
         for step in hosts.on_leader(functools.partial(saved_steps, run.path)):
-            summaries.append(evaluator.kept(f"{run.path}@{step}", run.path))
+            summaries.append(runner.kept(f"{run.path}@{step}", run.path, overwrite=overwrite))
     if not summaries:
         raise UserError(f"{folder} has no checkpoints yet.")
     return summaries
-
-
-def evaluate_responses(responses: str | Path, task: str, data: str | Path = "", **options: Any) -> dict[str, Any]:
-    """Grades a file with one `response` per row, `samples` rows for each problem in turn; or `opd sample`'s rows."""
-    settings = Inference.read(options)
-    problems = Task(task, str(data), settings)
-    if not problems.grader:
-        raise UserError("The task kl needs a model. `opd score` gives the KL on given responses.")
-    texts = [_response(row) for row in read_rows(str(responses), ["response"])]
-    if len(texts) != len(problems.problems) * settings.samples:
-        raise UserError(
-            f"{responses} has {len(texts)} responses, but there are {len(problems.problems)} problems with "
-            f"{settings.samples} samples each. Check --data, --samples and --max-rows."
-        )
-    head = {"responses": str(responses), "settings": problems.settings.model_dump()}
-    return head | _graded(problems, [{"response": text} for text in texts])
-
-
-def _response(row: Row) -> str:
-    if column := row.column("response"):
-        return text_of(row.values[column], row)
-    if row.column("messages") and (last := to_conversation(row, Inference()).messages[-1])["role"] == "assistant":
-        return last["content"]
-    raise UserError(f'{row.where} has no response. A row should be like {{"response": "..."}}.')

@@ -1,49 +1,59 @@
 """Graders give task rewards in training and verdicts in evaluation. To add one, name it in GRADERS."""
 
 import functools
-import importlib
 import math
-import runpy
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
-from opd_jax.data.conversations import text_of
+import numpy as np
+
+from opd_jax import extensions
+from opd_jax.data.conversations import answers_of
 from opd_jax.data.rows import Row
 from opd_jax.errors import UserError
 from opd_jax.evaluation import ifeval
 from opd_jax.evaluation.answers import contains_answer, exact_match
 from opd_jax.evaluation.maths import grade_maths
+from opd_jax.fingerprints import checksum
+from opd_jax.parallel.signals import interruptible
 
-ANSWER_COLUMNS = ("final_answer", "answer", "answers", "ground_truth")
 Verdict = dict[str, Any]  # has at least "correct": a bool, or a score
+
+
+class Reply(NamedTuple):
+    """None is not known, as for a response that was written elsewhere."""
+
+    text: str
+    finished: bool | None = None
+    length: int | None = None  # in tokens
 
 
 class Grader(NamedTuple):
     name: str
     reference: Callable[[Row, str], Any]  # what to grade against, from a row and the name of its answer column
-    grade: Callable[[Sequence[str], Sequence[Any]], list[Verdict]]
+    grade: Callable[[Sequence[Reply], Sequence[Any]], list[Verdict]]
+    code: str = ""  # a fingerprint, if it is the user's
+
+    @property
+    def version(self) -> str:
+        """Changes with the code that grades, also if that is ours."""
+        return self.code or _OUR_CODE
 
 
-def _answers(row: Row, column: str) -> list[str]:
-    value = row.require(*([column] if column else ANSWER_COLUMNS), setting="answer_column (or --answer-column)")
-    values = value if isinstance(value, list) else [value]
-    answers = [str(item) if isinstance(item, bool) else text_of(item, row) for item in values]
-    answers = [answer.rpartition("#### ")[2] for answer in answers]  # GSM8K's answer ends its solution
-    if not answers or not all(answer.strip() for answer in answers):
-        raise UserError(f"{row.where} has an empty answer.")
-    return answers
+_OUR_FILES = [Path(__file__).with_name(f"{name}.py") for name in ("graders", "answers", "maths", "equality", "ifeval")]
+_OUR_CODE = checksum([version("math-verify"), *(file.read_bytes() for file in _OUR_FILES)])
 
 
-def _maths(responses: Sequence[str], references: Sequence[list[str]]) -> list[Verdict]:
-    repeated = [response for response, answers in zip(responses, references, strict=True) for _ in answers]
+def _maths(replies: Sequence[Reply], references: Sequence[list[str]]) -> list[Verdict]:
+    repeated = [reply.text for reply, answers in zip(replies, references, strict=True) for _ in answers]
     verdicts = iter(grade_maths(repeated, [answer for answers in references for answer in answers]))
     return [{"correct": sum(next(verdicts) for _ in answers) > 0} for answers in references]
 
 
-def _each(check: Callable[[str, Any], Any], responses: Sequence[str], references: Sequence[Any]) -> list[Verdict]:
-    return [{"correct": check(*pair)} for pair in zip(responses, references, strict=True)]
+def _each(check: Callable[[str, Any], Any], replies: Sequence[Reply], references: Sequence[Any]) -> list[Verdict]:
+    return [{"correct": check(reply.text, reference)} for reply, reference in zip(replies, references, strict=True)]
 
 
 def _instructions(row: Row, column: str) -> tuple[Any, Any]:
@@ -57,15 +67,15 @@ def _instructions(row: Row, column: str) -> tuple[Any, Any]:
     return ids, arguments
 
 
-def _ifeval(responses: Sequence[str], references: Sequence[tuple[Any, Any]]) -> list[Verdict]:
-    verdicts = (ifeval.follows(response, *reference) for response, reference in zip(responses, references, strict=True))
+def _ifeval(replies: Sequence[Reply], references: Sequence[tuple[Any, Any]]) -> list[Verdict]:
+    verdicts = (ifeval.follows(reply.text, *reference) for reply, reference in zip(replies, references, strict=True))
     return [{"correct": all(strict), "strict": strict, "loose": loose} for strict, loose in verdicts]
 
 
 GRADERS = {
-    "math": Grader("math", _answers, _maths),
-    "exact_match": Grader("exact_match", _answers, functools.partial(_each, exact_match)),
-    "contains": Grader("contains", _answers, functools.partial(_each, contains_answer)),
+    "math": Grader("math", answers_of, _maths),
+    "exact_match": Grader("exact_match", answers_of, functools.partial(_each, exact_match)),
+    "contains": Grader("contains", answers_of, functools.partial(_each, contains_answer)),
     "ifeval": Grader("ifeval", _instructions, _ifeval),
 }
 
@@ -75,26 +85,27 @@ def find_grader(name: str) -> Grader:
     if name in GRADERS:
         return GRADERS[name]
     if ":" not in name:
-        raise UserError(f"There is no reward {name}. Choose {', '.join(GRADERS)}, or your own as module:function.")
-    function = _import_function(name)
+        raise UserError(f"There is no reward {name}. Choose {', '.join(GRADERS)}, or your own as FILE.py:NAME.")
+    reward = extensions.load(name)
 
-    def check(response: str, row: Row) -> bool | float:
-        try:
-            score = function(response, row.values)
-            if not math.isfinite(score):
-                raise ValueError(f"it returned {score}")
-        except Exception as error:
-            raise UserError(f"{name} should return a finite number, but on {row.where}: {error!r}") from error
-        return score if isinstance(score, bool) else float(score)
+    def grade(replies: Sequence[Reply], rows: Sequence[Row]) -> list[Verdict]:
+        return [_users_verdict(reward, reply, row) for reply, row in zip(replies, rows, strict=True)]
 
-    return Grader(name, lambda row, column: row, functools.partial(_each, check))
+    return Grader(name, lambda row, column: row, grade, reward.fingerprint)
 
 
-def _import_function(name: str) -> Callable[[str, dict[str, Any]], Any]:
-    module, _, function = name.rpartition(":")
-    if str(Path.cwd()) not in sys.path:  # as under `python -m`
-        sys.path.append(str(Path.cwd()))
-    try:
-        return (runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module)))[function]
-    except Exception as error:
-        raise UserError(f"Cannot load {name}: {error!r}") from error
+def _users_verdict(reward: extensions.Extension, reply: Reply, row: Row) -> Verdict:
+    """The function may also name `finished` and `length` as parameters, and may return named parts to be summed."""
+    asked = {key: getattr(reply, key) for key in ("finished", "length") if key in list(reward.parameters)[2:]}
+    with extensions.reporting(f"{reward.name} failed on {row.where}"):
+        if None in asked.values():
+            raise UserError(f"it asks for {' and '.join(asked)}, which the response's row does not give.")
+        with interruptible():
+            result = reward.function(reply.text, row.values, **asked)
+        parts = result if isinstance(result, Mapping) else {"": result}
+        if not parts or not all(isinstance(part, SupportsFloat) and math.isfinite(part) for part in parts.values()):
+            raise UserError(f"it should return a finite number or a dict of them, not {result!r:.100}.")
+    if isinstance(result, Mapping):
+        parts = {str(key): float(part) for key, part in result.items()}
+        return {"correct": sum(parts.values()), "parts": parts}
+    return {"correct": bool(result) if isinstance(result, bool | np.bool_) else float(result)}

@@ -9,7 +9,6 @@ import functools
 import json
 import logging
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -25,10 +24,6 @@ MAX_WORKERS = 8
 CPU_SECONDS_PER_ANSWER = 5  # CPU time, so that a busy machine gives the same verdicts
 BYTES_PER_WORKER = 2 * 2**30
 
-_TRUTH_VALUES = {"yes": True, "true": True, "no": False, "false": False}
-_MARKUP = re.compile(r"\\(?:text\w*|math\w+|boxed)|[{}$*]")
-_TRUTH_WORD = rf"({'|'.join(_TRUTH_VALUES)})\b(?! \w)"  # "no solution" does not say no
-
 _this_thread = threading.local()
 
 
@@ -38,15 +33,8 @@ def grade_maths(responses: Sequence[str], answers: Sequence[str]) -> list[bool]:
     A gold answer is bare LaTeX, a number, yes/no/true/false, or a GSM8K solution ending in `#### N`.
     A response that takes too much time or memory to grade is wrong. Any thread may call this.
     """
-    pairs = [(final_answer(text), _gold(answer)) for text, answer in zip(responses, answers, strict=True)]
+    pairs = [(final_answer(text), str(answer)) for text, answer in zip(responses, answers, strict=True)]
     return list(_threads(os.getpid()).map(_grade_in_worker, pairs))
-
-
-def _gold(answer: str) -> str:
-    # On one line, as math-verify reads `$...$` no further than a line's end.
-    gold = " ".join(str(answer).rpartition("####")[2].split())
-    # Python prints small floats as 1e-05, which as LaTeX is Euler's number minus five.
-    return re.sub(r"^(-?\d(?:\.\d+)?)e([-+]\d\d)$", r"\1 \\times 10^{\2}", gold)
 
 
 @functools.cache
@@ -98,9 +86,11 @@ def _stop(process: subprocess.Popen[str]) -> None:
 
 def _serve() -> None:
     """Answer requests until the caller's pipe closes, which it does however the caller ends."""
+    from opd_jax.evaluation.equality import is_correct  # slow to import, and only the workers need it
+
     replies, sys.stdout = sys.stdout, sys.stderr  # a stray print must not pass for a reply
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
-    _is_correct("$1$", "1")  # pays for the imports before any clock runs
+    is_correct("$1$", "1")  # pays for the imports before any clock runs
     with contextlib.suppress(ValueError):  # macOS refuses, and a lower hard limit may be in force
         resource.setrlimit(resource.RLIMIT_AS, (BYTES_PER_WORKER, BYTES_PER_WORKER))
     # With no handler, the kernel ends the process on these signals, even in the middle of C code.
@@ -112,29 +102,9 @@ def _serve() -> None:
     print("ready", file=replies, flush=True)
     for request in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_PER_ANSWER)
-        verdict = _is_correct(*json.loads(request))
+        verdict = is_correct(*json.loads(request))
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(verdict, file=replies, flush=True)
-
-
-def _is_correct(response: str, gold: str) -> bool:
-    from math_verify import parse, verify  # slow to import, and only the workers need it
-
-    # math-verify reads a bare word as a product of letters, and misses one in prose.
-    truth = _TRUTH_VALUES.get(_MARKUP.sub("", gold).strip(" .").lower())
-    if truth is not None:
-        return _stated_truth(response) == truth
-    # Bare LaTeX is not recognised as maths, hence the dollars.
-    expected, given = parse(f"${gold}$", parsing_timeout=0), parse(response, parsing_timeout=0)
-    return verify(expected, given, timeout_seconds=0)
-
-
-def _stated_truth(response: str) -> bool | None:
-    """The yes or no in the last box; without a box, the last after "answer", else the opening word."""
-    _, box, rest = response.rpartition(r"\boxed")
-    text = _MARKUP.sub("", rest.partition("}")[0] if box else response).strip().lower()
-    words = re.findall(rf"(?:^|\banswer(?: is)?:?\s*){_TRUTH_WORD}", text)
-    return _TRUTH_VALUES[words[-1]] if words else None
 
 
 if __name__ == "__main__":

@@ -26,6 +26,16 @@ def mean_interval(per_problem: Float[np.ndarray, " problems"], bounded: bool) ->
     return [max(0, (centre - radius) / (1 + pull)), min(1, (centre + radius) / (1 + pull))]
 
 
+def mean_per_token(
+    sums: Float[np.ndarray, " problems"], lengths: Float[np.ndarray, " problems"]
+) -> tuple[float, list[float] | None]:
+    """Of a quantity that is never negative, with its interval."""
+    mean = float(sums.sum() / lengths.sum())
+    # It is a ratio of sums; this is its linearisation, problem by problem.
+    interval = mean_interval(mean + (sums - mean * lengths) / lengths.mean(), bounded=False)
+    return mean, interval and [max(0.0, interval[0]), interval[1]]
+
+
 def pass_at_k(correct: Float[np.ndarray, "problems samples"]) -> dict[str, float]:
     """The unbiased estimate 1 - C(wrong, k) / C(samples, k), for powers of two and all the samples."""
     samples = correct.shape[1]

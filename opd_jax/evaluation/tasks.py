@@ -1,19 +1,23 @@
 """A task is a set of problems and a way to score answers to them."""
 
 import hashlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from opd_jax.config import Generation, Inference, Source
+from opd_jax.checkpoints.scores import measure_of
+from opd_jax.checkpoints.usage import Usage, as_trained
+from opd_jax.config import Generation, Sampling, Source
 from opd_jax.data.conversations import read_prompts
 from opd_jax.errors import UserError
-from opd_jax.evaluation.graders import Verdict, find_grader
-from opd_jax.evaluation.statistics import mean_interval, pass_at_k
+from opd_jax.evaluation.graders import Reply, find_grader
+from opd_jax.evaluation.statistics import mean_interval, mean_per_token, pass_at_k
 from opd_jax.fingerprints import checksum
 
 MATHS_SUFFIX = "\n\nWork through it step by step, and give the final answer in \\boxed{}."
+THINKING_TOKENS = 32768
+TRUNCATED_SHARE = 0.05  # above it, a score is only a lower bound
 
 
 class Recipe(NamedTuple):
@@ -22,12 +26,13 @@ class Recipe(NamedTuple):
     subset: str = ""
     split: str = ""
     prompt_suffix: str = ""
+    new_tokens: int = 0  # the least limit, unless the user sets one
 
 
 TASKS = {
-    "aime24": Recipe("math", "HuggingFaceH4/aime_2024", prompt_suffix=MATHS_SUFFIX),
-    "aime25": Recipe("math", "math-ai/aime25", prompt_suffix=MATHS_SUFFIX),
-    "math500": Recipe("math", "HuggingFaceH4/MATH-500", prompt_suffix=MATHS_SUFFIX),
+    "aime24": Recipe("math", "HuggingFaceH4/aime_2024", prompt_suffix=MATHS_SUFFIX, new_tokens=THINKING_TOKENS),
+    "aime25": Recipe("math", "math-ai/aime25", prompt_suffix=MATHS_SUFFIX, new_tokens=THINKING_TOKENS),
+    "math500": Recipe("math", "HuggingFaceH4/MATH-500", prompt_suffix=MATHS_SUFFIX, new_tokens=THINKING_TOKENS),
     "gsm8k": Recipe("math", "openai/gsm8k", "main", "test", MATHS_SUFFIX),
     "ifeval": Recipe("ifeval", "google/IFEval"),
     "qa": Recipe("contains"),
@@ -36,18 +41,21 @@ TASKS = {
 
 
 class Task:
-    def __init__(self, name: str, data: str, settings: Generation):
+    def __init__(self, name: str, data: str, settings: Generation, usage: Usage | None = None):
+        """What `settings` leave unset is taken from the model's `usage`, and then from the task's recipe."""
         if name not in TASKS and ":" not in name:
-            raise UserError(f"There is no task {name}. Choose {', '.join(TASKS)}, or your own as module:function.")
+            raise UserError(f"There is no task {name}. Choose {', '.join(TASKS)}, loss, or your own as FILE.py:NAME.")
         recipe = TASKS.get(name, Recipe(name))
         if not data and not recipe.hub_id:
             key = f"eval.data.{name.rpartition(':')[2]}"
             raise UserError(f"The task {name} has no data of its own. Give --data, or in training {key}.")
+        self.name, self.data = name, data or recipe.hub_id
+        self.limit_was_given = "max_new_tokens" in settings.model_fields_set
+        settings = as_trained(settings, usage or {}, name, recipe.new_tokens)
         defaults = {"subset": recipe.subset, "split": recipe.split} if not data else {}
-        if not (isinstance(settings, Inference) and "prompt_suffix" in settings.model_fields_set):  # even as ""
+        if "prompt_suffix" not in settings.model_fields_set:  # even as ""
             defaults["prompt_suffix"] = recipe.prompt_suffix
         chosen = {key: getattr(settings, key) or value for key, value in defaults.items()}
-        self.name, self.data = name, data or recipe.hub_id
         self.settings = settings.model_copy(update=chosen)
         self.problems = read_prompts(self.settings.part(Source, path=self.data))
         self.grader = find_grader(recipe.grader) if recipe.grader else None
@@ -55,71 +63,80 @@ class Task:
             [self.grader.reference(row, settings.answer_column) for _, row in self.problems] if self.grader else []
         )
 
-    def label(self, *context: object) -> str:
-        """Equal for evaluations that can be compared: same problems, settings and `context`."""
-        settings = self.settings.model_dump(include={"samples", "seed", "temperature", "top_p", "max_new_tokens"})
+    def label(self, sampling: Sampling, *context: object) -> str:
+        """Equal for evaluations that can be compared: same problems, grader, settings and `context`."""
+        settings = sampling.model_dump(include={"temperature", "top_p", "max_new_tokens", "cache_dtype"})
+        settings |= self.settings.model_dump(include={"samples", "seed", "answer_column"})
         problems = checksum((messages, row.values) for messages, row in self.problems)
-        digest = hashlib.sha256(repr((self.name, problems, self.settings.answer_column, settings, context)).encode())
-        return f"{self.name.rpartition(':')[2]}-{digest.hexdigest()[:8]}"
-
-    def grade(self, responses: Sequence[str]) -> list[Verdict]:
-        """`responses` holds the same number for each problem, one problem after another."""
-        assert self.grader
-        samples = len(responses) // len(self.problems)
-        return self.grader.grade(responses, [reference for reference in self.references for _ in range(samples)])
+        return label_of(self.name, problems, self.grader and self.grader.version, settings, context)
 
     def result(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        """Adds the problems to the graded responses, and the summary in front."""
+        """Grades the responses, the same number for each problem in turn, and puts a summary in front."""
         samples = len(rows) // len(self.problems)
+        if self.grader:
+            replies = [Reply(row["response"], row.get("finished"), row.get("length")) for row in rows]
+            verdicts = self.grader.grade(replies, [reference for reference in self.references for _ in range(samples)])
+            rows = [row | verdict for row, verdict in zip(rows, verdicts, strict=True)]
 
         def by_problem(key: str) -> np.ndarray:
             return np.array([row[key] for row in rows], float).reshape(-1, samples)
 
-        result: dict[str, Any] = {
-            "task": self.name,
-            "data": self.data,
-            "problems": len(self.problems),
-            "samples": samples,
-        }
+        result = {"task": self.name, "data": self.data, "problems": len(self.problems), "samples": samples}
         if self.grader:
-            scores = by_problem("correct")
-            bounded = bool(((scores >= 0) & (scores <= 1)).all())
-            result |= {"accuracy": float(scores.mean()), "interval": mean_interval(scores.mean(1), bounded)}
-            if np.isin(scores, (0, 1)).all():
-                result["pass_at_k"] = pass_at_k(scores)
+            result |= self._scores(by_problem("correct"), rows)
         else:
-            lengths = by_problem("length").sum(1)
-            sums = (by_problem("reverse_kl") * by_problem("length")).sum(1)
-            mean = float(sums.sum() / lengths.sum())
-            # A mean per token is a ratio of sums; this is its linearisation, problem by problem.
-            linearised = mean + (sums - mean * lengths) / lengths.mean()
-            interval = mean_interval(linearised, bounded=False)
-            result |= {"reverse_kl": mean, "interval": interval and [max(0.0, interval[0]), interval[1]]}
-        for kind in {"strict", "loose"} & rows[0].keys():
-            result[f"prompt_{kind}"] = float(np.mean([all(row[kind]) for row in rows]))
-            result[f"instruction_{kind}"] = float(np.mean([verdict for row in rows for verdict in row[kind]]))
-        if "length" in rows[0]:
+            sums, lengths = (by_problem("reverse_kl") * by_problem("length")).sum(1), by_problem("length").sum(1)
+            result["reverse_kl"], result["interval"] = mean_per_token(sums, lengths)
+        if all("length" in row for row in rows):
             result["mean_length"] = float(by_problem("length").mean())
-            result["truncated_share"] = 1 - float(by_problem("finished").mean())
+        if all("finished" in row for row in rows):
+            truncated = 1 - float(by_problem("finished").mean())
+            result["truncated_share"] = truncated
+            result["lower_bound"] = "accuracy" in result and truncated > TRUNCATED_SHARE
         asked = [
             {"problem": index, "prompt": problem.messages[-1]["content"]} for index, problem in enumerate(self.problems)
         ]
         return result | {"rows": [asked[index // samples] | row for index, row in enumerate(rows)]}
 
+    def _scores(self, scores: Float[np.ndarray, "problems samples"], rows: list[dict[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {} if self.name in TASKS else {"score": float(scores.mean())}
+        if all(isinstance(row["correct"], bool) for row in rows):
+            result["accuracy"] = float(scores.mean())
+        result["interval"] = mean_interval(scores.mean(1), bounded=bool(((scores >= 0) & (scores <= 1)).all()))
+        if np.isin(scores, (0, 1)).all():
+            result["pass_at_k"] = pass_at_k(scores)
+        if names := dict.fromkeys(name for row in rows for name in row.get("parts", ())):
+            parts = [row.get("parts", {}) for row in rows]
+            result["parts"] = {name: float(np.mean([each[name] for each in parts if name in each])) for name in names}
+        for kind in {"strict", "loose"} & rows[0].keys():
+            result[f"prompt_{kind}"] = float(np.mean([all(row[kind]) for row in rows]))
+            result[f"instruction_{kind}"] = float(np.mean([verdict for row in rows for verdict in row[kind]]))
+        return result
+
+
+def label_of(name: str, *identity: object) -> str:
+    return f"{name.rpartition(':')[2]}-{hashlib.sha256(repr((name, identity)).encode()).hexdigest()[:8]}"
+
 
 def headline(result: dict[str, Any]) -> str:
-    name, shown = ("accuracy", "{:.1%}".format) if "accuracy" in result else ("reverse_kl", "{:.3f}".format)
-    parts = [f"{result['task']}: {name} {shown(result[name])}"]
+    name = measure_of(result)
+    shown = "{:.1%}".format if name == "accuracy" else "{:.3f}".format
+    parts = [f"{result['task']}: {name} {'at least ' * result.get('lower_bound', False)}{shown(result[name])}"]
     if result["interval"]:
         parts[0] += " (95% interval {} to {})".format(*map(shown, result["interval"]))
     parts.append(f"{result['problems']} problems x {result['samples']}")
     if result["samples"] > 1 and "pass_at_k" in result:
         parts.append(f"pass@{result['samples']} {result['pass_at_k'][str(result['samples'])]:.1%}")
+    parts += [f"{key} {value:.3f}" for key, value in result.get("parts", {}).items()]
     parts += [
         f"{key} {result[key]:.1%}"
         for key in ("prompt_loose", "instruction_strict", "instruction_loose")
         if key in result
     ]
     if "mean_length" in result:
-        parts.append(f"mean length {result['mean_length']:.0f}, truncated {result['truncated_share']:.0%}")
+        parts.append(f"mean length {result['mean_length']:.0f}")
+    if "truncated_share" in result:
+        parts.append(f"truncated {result['truncated_share']:.0%}")
+    if result.get("lower_bound"):
+        parts.append("so the score is a lower bound: raise max_new_tokens")
     return ", ".join(parts)

@@ -21,6 +21,7 @@ from opd_jax.parallel.storage import to_storage
 ADAPTER_FILE = "adapter_model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+TOKEN_TABLES = ("embed_tokens.weight", "lm_head.weight")
 _SHARD_BYTES = 4 << 30
 _UNUSED = ("model.visual.", "mtp.")  # Qwen3.5's vision tower and draft head
 _FLOATS = ("F32", "BF16", "F16")
@@ -72,12 +73,25 @@ class Tensors:
                 digest.update(name.encode() + tensor[:count].tobytes() + tensor[shape[0] - count :].tobytes())
         return digest.hexdigest()[:16]
 
-    def read(self, targets: WeightShapes, period: int) -> Weights:
-        """Each device's shard is read straight from the file. `period` is the number of layers in a block."""
+    def read(self, targets: WeightShapes, period: int, padding: int = 0) -> Weights:
+        """Each device's shard is read straight from the file.
+
+        `period` is the number of layers in a block. The token tables gain `padding` rows of zeros.
+        """
         names = tensor_names(targets, period)
-        self._check({tensor: x.shape[stacked_axes(name) :] for name, x in targets.items() for tensor in names[name]})
+        shapes = {name: x.shape[stacked_axes(name) :] for name, x in targets.items()}
+        shapes |= {name: (shapes[name][0] - padding, shapes[name][1]) for name in TOKEN_TABLES if name in shapes}
+        self._check({tensor: shapes[name] for name in targets for tensor in names[name]})
+
+        def read_table(name: str, index: Any) -> np.ndarray:
+            rows = range(targets[name].shape[0])[index[0]]
+            first, last = min(rows.start, shapes[name][0] - 1), min(rows.stop, shapes[name][0])
+            real = self.slices[names[name][0]][first:last, index[1]][rows.start - first :].astype(targets[name].dtype)
+            return np.pad(real, ((0, len(rows) - len(real)), (0, 0)))
 
         def read_shard(name: str, index: Any) -> np.ndarray:
+            if padding and name in TOKEN_TABLES:
+                return read_table(name, index)
             stacked, target = stacked_axes(name), targets[name]
             parts = np.stack([self.slices[tensor][index[stacked:]].astype(target.dtype) for tensor in names[name]])
             return parts.reshape(target.shape[:stacked] + parts.shape[1:])
@@ -97,13 +111,18 @@ class Tensors:
                 raise UserError(f"the tensor {name} is {dtype}; quantised weights are not implemented.")
         for name in sorted(self.slices.keys() - expected.keys()):
             if not (name.endswith("rotary_emb.inv_freq") or self._is_tied_copy(name)):
-                raise UserError(f"the weights hold a tensor that the config does not describe: {name}.")
+                untie = " It differs from the embedding; to use it, set tie_word_embeddings to false in config.json."
+                hint = untie if name == "lm_head.weight" else ""
+                raise UserError(f"the weights hold a tensor that the config does not describe: {name}.{hint}")
 
     def _is_tied_copy(self, name: str) -> bool:
         embedding = "model.embed_tokens.weight"
         if name != "lm_head.weight" or embedding not in self.slices:
             return False
-        return np.array_equal(self.slices[name][:8], self.slices[embedding][:8])
+        head, table = self.slices[name], self.slices[embedding]
+        rows = head.get_shape()[0]
+        spans = (slice(first, min(first + 4096, rows)) for first in range(0, rows, 4096))
+        return head.get_shape() == table.get_shape() and all(np.array_equal(head[span], table[span]) for span in spans)
 
 
 def unstack(weights: Weights, period: int) -> Iterator[tuple[str, np.ndarray]]:

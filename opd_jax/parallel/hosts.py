@@ -5,7 +5,7 @@ With one host, each function here does the obvious thing without communicating.
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from opd_jax.console import console
-from opd_jax.errors import UserError
+from opd_jax.errors import Interrupted, SharedError, UserError
 
 Value = TypeVar("Value")
 
@@ -70,5 +70,34 @@ def on_leader(action: Callable[[], Value]) -> Value:
         outcome = {"error": str(error)}
     outcome = gather(outcome)[0]
     if "error" in outcome:
-        raise UserError(outcome["error"])
+        raise SharedError(outcome["error"])
     return outcome["result"]
+
+
+def together(action: Callable[[], Value]) -> Value:
+    """Runs `action` on every host. If it fails or is interrupted on one, it does on all."""
+    if jax.process_count() == 1:
+        return action()
+    failure: dict[str, Any] = {}
+    try:
+        result = action()
+    except Interrupted as stop:
+        failure = {"signal": stop.signal_number}
+    except (UserError, OSError) as error:
+        failure = {"error": str(error)}
+    first = next(filter(None, gather(failure)), None)
+    if first:
+        raise Interrupted(first["signal"]) if "signal" in first else SharedError(first["error"])
+    return result
+
+
+def check_agreement(facts: Mapping[str, Any]) -> None:
+    """Hosts that differ would each do their part of another job, and no error would show it."""
+    first, *others = gather(dict(facts))
+    for host, other in enumerate(others, 1):
+        for key in sorted(first.keys() | other.keys()):
+            if first.get(key) != other.get(key):
+                raise SharedError(
+                    f"The hosts differ: {key} is {first.get(key)!r:.200} on host 0 and {other.get(key)!r:.200} on "
+                    f"host {host}. Give every host the same command, files and version."
+                )

@@ -9,6 +9,7 @@ from opd_jax.errors import Interrupted
 from opd_jax.parallel.hosts import gather
 
 _signals: list[list[int]] = []  # those received, inside each `deferring_signals`
+_at_once = threading.Event()
 
 
 @contextmanager
@@ -20,6 +21,8 @@ def deferring_signals() -> Iterator[None]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
+        if _at_once.is_set():
+            raise Interrupted(number)
 
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
@@ -36,3 +39,15 @@ def stop_if_signalled() -> None:
     """Raises on all hosts together if any has been told to stop."""
     if _signals and (number := max(gather(max(_signals[-1], default=0)))):
         raise Interrupted(number)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Around the user's code, which may never return: a signal raises at once, on this host alone."""
+    _at_once.set()
+    try:
+        if _signals and _signals[-1]:
+            raise Interrupted(_signals[-1][0])
+        yield
+    finally:
+        _at_once.clear()

@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed are repeats of one experiment."""
+"""Runs that differ only in their seed, on the same data, models and code, are repeats of one experiment."""
 
 import json
 import os
@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opd_jax.checkpoints.record import flat_settings
 from opd_jax.checkpoints.run import Run, find_runs
-from opd_jax.config import Config, flatten
-from opd_jax.files import read_json
 
 _LONGEST_LABEL = 80
+_NO_DIFFERENCE = ("seed", "checkpoint.accept_change")
 
 
 class RunGroup(NamedTuple):
@@ -23,18 +23,30 @@ class RunGroup(NamedTuple):
 def find_groups(folders: Sequence[str | Path]) -> list[RunGroup]:
     """In the order given. A run that is named twice counts once."""
     runs = {run.path.resolve(): run for folder in folders for run in find_runs(folder)}
-    repeats: dict[str, list[Run]] = defaultdict(list)
+    alike: dict[str, list[Run]] = defaultdict(list)
     for run in runs.values():
-        repeats[json.dumps(_settings(run), sort_keys=True)].append(run)
+        alike[json.dumps(_settings(run), sort_keys=True)].append(run)
+    repeats: dict[str, list[Run]] = defaultdict(list)
+    for text, same_settings in alike.items():
+        for run, contents in zip(same_settings, _differing_contents(same_settings), strict=True):
+            repeats[json.dumps(json.loads(text) | contents, sort_keys=True)].append(run)
     members = list(repeats.values())
     settings = _differences([json.loads(text) for text in repeats])
     return [RunGroup(*parts) for parts in zip(_labels(settings, members), settings, members, strict=True)]
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    """A setting that is newer than the run had its default."""
-    saved = {key: value for key, value in read_json(run.config_file).items() if key in Config.model_fields}
-    return {key: value for key, value in (flatten(Config().model_dump()) | flatten(saved)).items() if key != "seed"}
+    return {key: value for key, value in flat_settings(run.record).items() if key not in _NO_DIFFERENCE}
+
+
+def _differing_contents(runs: list[Run]) -> list[dict[str, str]]:
+    """A path may have held other data, weights or code for one run than for another."""
+    inputs = [run.record.get("inputs", {}) for run in runs]
+    keys = set.intersection(*map(set, inputs))
+    if _settings(runs[0])["student.random_init"]:  # the seed decides its weights
+        keys = {key for key in keys if "student.model" not in key}
+    differing = sorted(key for key in keys if len({each[key] for each in inputs}) > 1)
+    return [{f"content of {key}": each[key] for key in differing} for each in inputs]
 
 
 def _differences(settings: list[dict[str, Any]]) -> list[dict[str, str]]:

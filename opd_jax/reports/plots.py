@@ -59,6 +59,11 @@ def _draw(axes: Axes, curve: list[Point], against: str, group: int) -> Line2D:
     x, mean, deviation = np.array([(getattr(point, against), point.mean, point.deviation) for point in curve]).T
     if deviation.any():
         axes.fill_between(x, mean - deviation, mean + deviation, color=colour(group), alpha=0.18, linewidth=0)
+    low, high = np.array([(point.low, point.high) for point in curve]).T
+    if np.isfinite(low).any():
+        axes.vlines(x, low, high, color=colour(group), alpha=0.6, linewidth=1)
+    if bounds := [index for index, point in enumerate(curve) if point.lower_bound]:
+        axes.scatter(x[bounds], mean[bounds], 60, "white", marker="^", edgecolors=colour(group), zorder=3)
     dashes = _DASHES[group // len(_COLOURS) % len(_DASHES)]
     marker = "o" if len(curve) <= _MOST_MARKERS else ""
     return axes.plot(x, mean, color=colour(group), linestyle=dashes, marker=marker, markersize=4)[0]

@@ -8,13 +8,14 @@ from typing import Any
 from urllib.parse import quote
 
 from opd_jax.errors import UserError
-from opd_jax.files import output_file, replacing
+from opd_jax.files import model_files, output_file, replacing
 from opd_jax.reports.curves import Chart, make_charts
 from opd_jax.reports.groups import RunGroup, find_groups
 from opd_jax.reports.plots import colour, plot, png
 from opd_jax.reports.templates import render
 
 SAMPLES_SHOWN = 3  # for each group and step
+GROUPS_IN_A_TABLE = 6  # more would not fit across the page
 
 
 def report(
@@ -25,7 +26,9 @@ def report(
     if not folders:
         raise UserError("There is nothing to report on. Give at least one run, or a folder of runs.")
     groups = find_groups(folders)
-    page = output_file(out, overwrite)
+    page = output_file(
+        out, overwrite, [file for group in groups for run in group.runs for file in model_files(run.path)]
+    )
     charts = make_charts(groups)
     files = [output_file(page.with_name(f"{page.stem}_figures") / _file_name(chart), overwrite) for chart in charts]
 
@@ -34,6 +37,7 @@ def report(
         "report.html",
         title=", ".join(Path(folder).resolve().name for folder in folders),
         groups=groups,
+        groups_in_a_table=GROUPS_IN_A_TABLE,
         charts=charts,
         images=[base64.b64encode(image).decode() for image in images],
         samples=[_samples(group) for group in groups],

@@ -11,18 +11,19 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.table import Table
 
 from opd_jax.checkpoints.run import Run
+from opd_jax.checkpoints.scores import best_step, measure_of, read_results
 from opd_jax.config import Config, load_config
 from opd_jax.console import printable, say
-from opd_jax.errors import UserError
-from opd_jax.files import location, read_json
+from opd_jax.errors import MeaninglessError, UserError
+from opd_jax.files import location
 from opd_jax.fingerprints import checksum
-from opd_jax.training.checks import MeaninglessError, check_config
+from opd_jax.training.checks import check_config
 from opd_jax.training.loop import train
 
 MAX_CELLS = 10_000
@@ -35,6 +36,11 @@ class Cell:
     run: Run
     meaningless: str = ""  # why it was not run
     failure: str = ""
+
+
+class Value(NamedTuple):
+    number: float
+    lower_bound: bool = False
 
 
 def sweep(
@@ -53,6 +59,12 @@ def sweep(
     runnable = [cell for cell in cells if not cell.meaningless]
     if not runnable:
         raise UserError("No cell of the grid means anything.")
+
+    for cell in runnable:
+        if cell.run.last_step >= cell.config.steps and (steps := cell.run.record.get("steps")) != cell.config.steps:
+            cell.failure = f"it holds a run of {steps} steps, not {cell.config.steps}. Choose another --workdir."
+            say(f"{cell.run.path.name} failed: {cell.failure}")
+    runnable = [cell for cell in runnable if not cell.failure]
 
     if gpus:
         _run_side_by_side(runnable, config, overrides, gpus)
@@ -113,8 +125,8 @@ def _run_side_by_side(cells: list[Cell], config: str | Path, overrides: dict[str
 
 
 def results_table(cells: list[Cell]) -> Table:
-    """Final values of the finished cells, as mean and standard deviation over seeds."""
-    groups: dict[tuple[str, ...], list[dict[str, float]]] = defaultdict(list)
+    """Final values of the finished cells, and each task's best, as mean and standard deviation over seeds."""
+    groups: dict[tuple[str, ...], list[dict[str, Value]]] = defaultdict(list)
     keys = [key for key in cells[0].values if key != "seed"]
     for cell in cells:
         if not cell.meaningless and not cell.failure:
@@ -122,23 +134,26 @@ def results_table(cells: list[Cell]) -> Table:
     names = list(dict.fromkeys(name for runs in groups.values() for run in runs for name in run))
     table = Table(*map(printable, (*keys, "runs", *names)))
     for values, runs in groups.items():
-        spreads = [_spread([run[name] for run in runs if run.get(name) is not None]) for name in names]
+        spreads = [_spread([run[name] for run in runs if name in run]) for name in names]
         table.add_row(*map(printable, values), str(len(runs)), *spreads)
     return table
 
 
-def _final_values(run: Run) -> dict[str, float]:
-    last = run.metrics()[-1]
-    values: dict[str, Any] = {
-        name: last[name] for name in ("reverse_kl", "reward", "loss", "completion_length") if name in last
-    }
-    for file in sorted(run.path.glob(f"evaluations/*/{last['step']}.json"), key=str):
-        result = read_json(file)
-        values[file.parent.name] = result.get("accuracy", result.get("reverse_kl"))
+def _final_values(run: Run) -> dict[str, Value]:
+    last, record = run.metrics()[-1], run.record
+    names = ("reverse_kl", "reward", "loss", "completion_length", *record.get("loss_metrics", ()))
+    values = {name: Value(last[name]) for name in names if last.get(name) is not None}
+    for label in record.get("evaluations", ()):  # not those of an earlier grader or setting
+        results, task = read_results(run, label), label.rpartition("-")[0]
+        best = best_step(results, range(1, last["step"] + 1))
+        for name, step in {f"eval {task}": last["step"], f"best {task}": best}.items():
+            if step in results:
+                values[name] = Value(results[step][measure_of(results[step])], results[step].get("lower_bound", False))
     return values
 
 
-def _spread(values: list[float]) -> str:
+def _spread(values: list[Value]) -> str:
     if not values:
         return ""
-    return f"{np.mean(values):.4g}" + (f" ± {np.std(values, ddof=1):.2g}" if len(values) > 1 else "")
+    numbers, bound = [value.number for value in values], "≥" * any(value.lower_bound for value in values)
+    return f"{bound}{np.mean(numbers):.4g}" + (f" ± {np.std(numbers, ddof=1):.2g}" if len(values) > 1 else "")

@@ -8,8 +8,8 @@ from ml_collections import ConfigDict
 
 from opd_jax.config import Config, load_config
 from opd_jax.errors import UserError
-from opd_jax.training.experiment import Experiment
-from opd_jax.training.trainer import Trainer
+from opd_jax.models.model import Weights
+from opd_jax.training.setup import assemble, set_up
 
 
 class GradientNoise(NamedTuple):
@@ -23,10 +23,14 @@ def gradient_variance(config: Config | ConfigDict | str | Path, batches: int = 8
     """Over the run's first `batches` batches, all at the student's initial weights."""
     if batches < 2:
         raise UserError("A variance needs at least 2 batches.")
-    trainer = Trainer(Experiment(load_config(config)))
-    mean, squares = trainer.gradient(1), 0.0
+    step, state = assemble(set_up(load_config(config)))
+
+    def gradient(number: int) -> Weights:
+        return step.gradient(state.student, step.score(state, step.sample(state.student, number)))[0]
+
+    mean, squares = gradient(1), 0.0
     for count in range(2, batches + 1):  # Welford's method
-        deviation = optax.tree.sub(trainer.gradient(count), mean)
+        deviation = optax.tree.sub(gradient(count), mean)
         squares += float(optax.tree.norm(deviation, squared=True)) * (count - 1) / count
         mean = optax.tree.add_scale(mean, 1 / count, deviation)
     variance = squares / (batches - 1)

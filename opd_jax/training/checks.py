@@ -5,18 +5,36 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from opd_jax import extensions
 from opd_jax.config import Config
-from opd_jax.errors import UserError
+from opd_jax.errors import MeaninglessError, UserError
 from opd_jax.objectives.losses import LOSSES
+from opd_jax.objectives.objective import Needs, Objective
+from opd_jax.training.metrics import is_reserved
+from opd_jax.training.optimizer import Recipe
 
 
-class MeaninglessError(UserError):
-    """Each setting is valid, but not together. A sweep lists such cells and passes over them."""
+def objective_of(config: Config) -> Objective:
+    settings, rewarded = config.loss, bool(config.reward.name)
+    loss, shorthands = extensions.find(settings.name, "loss", LOSSES), settings.changed("baseline", "clip", "beta")
+    if rewarded and (loss.fingerprint or "clip" not in loss.parameters):
+        shorthands.pop("clip", None)  # it is for the reward's own term
+    if settings.name == "policy_gradient" and not rewarded:
+        raise MeaninglessError("loss.name=policy_gradient needs a reward. Name it with --config.reward.name=NAME.")
+    return Objective.of(
+        settings.name,
+        loss.check_options("loss", settings.options, shorthands),
+        top_k=settings.top_k,
+        discount=settings.discount,
+        rewarded=rewarded,
+        teacher_coefficient=config.teacher.coefficient,
+        reward_clip=settings.clip,
+    )
 
 
 def check_config(config: Config, needs_data: bool = True) -> None:
-    if config.loss.name not in LOSSES:
-        raise UserError(f"There is no loss {config.loss.name}. Choose loss.name from: {', '.join(LOSSES)}.")
+    needs = objective_of(config).needs
+    Recipe.of(config.optimizer)
     if not config.student.model:
         raise UserError("Name the model to train with --config.student.model=MODEL.")
     if config.mixture and config.data.path:
@@ -27,9 +45,12 @@ def check_config(config: Config, needs_data: bool = True) -> None:
             raise UserError(f"{prefix}: a source's name may hold only letters, digits, - and _.")
         if needs_data and not source.path:
             raise UserError(f"Name the data with --config.{prefix}.path=FILE, or a hub data set.")
-        if LOSSES[config.loss.name].teacher and not source.teacher:
+        if needs.teacher and not source.teacher:
             raise UserError(f"loss.name={config.loss.name} needs a teacher. Name it with --config.teacher.model=MODEL.")
-    for reason in _conflicts(config):
+    for name in needs.metrics:
+        if is_reserved(name):
+            raise UserError(f"The loss {config.loss.name} has a metric {name}, a name that is taken. Rename it.")
+    for reason in _conflicts(config, needs):
         raise MeaninglessError(reason)
 
 
@@ -37,8 +58,8 @@ def _value(config: Config, key: str) -> Any:
     return functools.reduce(getattr, key.split("."), config)
 
 
-def _conflicts(config: Config) -> Iterator[str]:
-    loss, named = LOSSES[config.loss.name], f"loss.name={config.loss.name}"
+def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
+    named = f"loss.name={config.loss.name}"
     rewarded, share = bool(config.reward.name), config.batch.rollout_share
 
     def unused(context: str, *keys: str) -> Iterator[str]:
@@ -46,22 +67,21 @@ def _conflicts(config: Config) -> Iterator[str]:
             if _value(config, key) != _value(Config(), key):
                 yield f"{key}={_value(config, key)} means nothing {context}. Leave it out."
 
-    options = {option for other in LOSSES.values() for option in other.options} - set(loss.options)
-    yield from unused(
-        f"with {named}", *(f"loss.{option}" for option in sorted(options - ({"clip"} if rewarded else set())))
-    )
-    if not loss.teacher:
+    yield from unused(f"with {named}", *(f"loss.{key}" for key in ("discount", "top_k") if key not in loss.asked))
+    if loss.reward and "teacher_coefficient" not in loss.asked:
         yield from unused(f"with {named}", "teacher.coefficient")
+    if not loss.teacher:
+        yield from unused(f"with {named}", "teacher.coefficient", "teacher.ema")
+    if config.teacher.ema and len({source.teacher for source in config.sources.values()}) > 1:
+        yield "teacher.ema takes one teacher, and the sources have several."
     if not loss.teacher and "kl" not in config.eval.task_names:
         yield from unused(f"with {named}", *(f"teacher.{key}" for key in type(config.teacher).model_fields))
         if any(source.teacher for source in config.sources.values()):
             yield f"A source's teacher means nothing with {named}. Leave it out."
-    if not loss.teacher and not loss.sampled:
+    if config.loss.name == "cross_entropy":
         yield from unused(f"with {named}", "sampling.temperature", "reward.name")
         if share:
             yield f"{named} imitates fixed data. Start from --config sft, or set batch.rollout_share=0."
-    if not loss.teacher and loss.sampled and not rewarded:
-        yield f"{named} needs a reward. Name it with --config.reward.name=NAME."
     if not rewarded:
         yield from unused("without reward.name", "reward.coefficient")
     if not config.lora.rank:
@@ -75,8 +95,8 @@ def _conflicts(config: Config) -> Iterator[str]:
     else:
         yield from unused("with batch.rollout_share=0", "sampling.top_p")
 
-    if loss.sampled or rewarded:
-        cause = named if loss.sampled else "A task reward"
+    if loss.own_samples or rewarded:
+        cause = named + " with a discount" * bool(config.loss.discount) if loss.own_samples else "A task reward"
         if share < 1:
             yield f"{cause} needs the student's own samples. Set batch.rollout_share=1, or choose an exact loss."
         if config.sampling.top_p < 1:

@@ -1,74 +1,79 @@
-"""This host's episodes of a step: the student's rollouts with their rewards, text from the data, or some of each."""
+"""A step's examples: which rows it draws, whether the student or the data writes each, and which host trains on it."""
 
-from dataclasses import dataclass, replace
-from typing import cast
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from opd_jax.data.batch import Episode, Ids
+from opd_jax.config import BatchSize
+from opd_jax.data.batch import Episode
 from opd_jax.data.order import apportion, draw_rows
-from opd_jax.data.sources import Conversations
-from opd_jax.models.model import Model
-from opd_jax.objectives.advantages import group_centred
-from opd_jax.training.experiment import Experiment
+from opd_jax.parallel.parts import Part
 
 
 @dataclass(frozen=True)
-class Group:
-    """The episodes of one row of one source."""
+class Example:
+    """An episode in a step. Every host has all the rollouts, and of the fixed text only its own."""
 
-    place: int  # in the step's whole batch
-    source: int
-    row: int
-    episodes: list[Episode]
-    prompts: tuple[Ids, Ids] | None = None  # the student's and the teacher's, if the student writes the episodes
-    rewards: tuple[float, ...] = ()
-
-
-def read_groups(experiment: Experiment, step: int) -> list[Group]:
-    """Draws and tokenises. It needs no model, so it can run ahead of the devices."""
-    config, sources, part = experiment.config, experiment.sources, experiment.part
-    count, share = config.batch.prompts, config.batch.rollout_share
-    rows = draw_rows(config.seed, step, count, [len(source) for source in sources], experiment.source_weights)
-    before, after = (apportion(steps * count, [share, 1 - share])[0] for steps in (step - 1, step))
-    return [
-        Group(place, source, row, [], cast(Conversations, sources[source]).prompts(row))
-        if place < after - before
-        else Group(place, source, row, sources[source].episodes(row))
-        for place, (source, row) in list(enumerate(rows))[part.number :: part.parts]
-    ]
+    episode: Episode
+    source: int = 0
+    row: int = 0
+    place: int = 0  # of its row in the batch
+    sample: int = 0  # among the episodes of that row
+    sampled: bool = True  # written by the student
+    update: int = 0  # which of the step's updates it belongs to
+    mine: bool = True  # whether this host trains on it
+    rewards: dict[str, float] = field(default_factory=dict)  # by the metric's name
+    statistics: dict[str, np.ndarray] = field(default_factory=dict)  # per trained token, once it is trained on
 
 
-def roll_out(experiment: Experiment, student: Model, step: int, groups: list[Group]) -> list[Group]:
-    samples = experiment.config.batch.samples_per_prompt
-    prompts = [group.prompts[0] for group in groups if group.prompts for _ in range(samples)]
-    numbers = [group.place * samples + index for group in groups if group.prompts for index in range(samples)]
-    rollouts = iter(experiment.sampler(student, prompts, step, numbers))
-    return [
-        replace(group, episodes=[replace(next(rollouts), teacher_prompt=group.prompts[1]) for _ in range(samples)])
-        if group.prompts
-        else group
-        for group in groups
-    ]
+def deal(count: int, part: Part) -> list[bool]:
+    """Which of so many things are this host's. They come in runs, so that a prompt's samples stay together."""
+    return [index * part.parts // count == part.number for index in range(count)]
 
 
-def reward(experiment: Experiment, groups: list[Group]) -> list[Group]:
-    assert experiment.grader
-    responses, references = [], []
-    for group in groups:
-        reference = cast(Conversations, experiment.sources[group.source]).reference(group.row)
-        responses += [experiment.chat.reply(episode) for episode in group.episodes]
-        references += [reference] * len(group.episodes)
-    scores = [verdict["correct"] for verdict in experiment.grader.grade(responses, references)]
-    rewards = np.array(scores, float).reshape(-1, experiment.config.batch.samples_per_prompt)
-    advantages = experiment.config.reward.coefficient * group_centred(rewards)
-    return [
-        replace(
-            group,
-            episodes=[
-                replace(episode, advantage=value) for episode, value in zip(group.episodes, centred, strict=True)
-            ],
-            rewards=tuple(raw.tolist()),
-        )
-        for group, raw, centred in zip(groups, rewards, advantages, strict=True)
-    ]
+class Drawer:
+    """Draws and tokenises. That needs no model, so it runs a step ahead of the devices."""
+
+    def __init__(
+        self, sources: Sequence[Any], weights: list[float], batch: BatchSize, updates: int, seed: int, part: Part
+    ):
+        self.sources, self.weights, self.batch = sources, weights, batch
+        self.updates, self.seed, self.part = updates, seed, part
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[list[Example]]] = {}
+
+    def __call__(self, step: int) -> list[Example]:
+        """In the order of the batch. Those that the student is to write have no completion yet."""
+        reading = self._ahead.get(step) or self._reader.submit(self._read, step)
+        self._ahead = {step + 1: self._reader.submit(self._read, step + 1)}
+        return reading.result()
+
+    def _read(self, step: int) -> list[Example]:
+        count, share = self.batch.prompts, self.batch.rollout_share
+        rows = draw_rows(self.seed, step, count, [len(source) for source in self.sources], self.weights)
+        before, after = (apportion(steps * count, [share, 1 - share])[0] for steps in (step - 1, step))
+        answered = after - before  # the student answers the first so many rows
+
+        examples = []
+        for update in range(self.updates):
+            if 0 < share < 1:  # in turns, so that each update has some of both
+                places = list(range(update, count, self.updates))
+            else:
+                places = [place for place in range(count) if place * self.updates // count == update]
+            rollouts = [each for place in places if place < answered for each in self._prompts(place, *rows[place])]
+            for example, mine in zip(rollouts, deal(len(rollouts), self.part), strict=True):
+                examples.append(replace(example, update=update, mine=mine))
+            fixed = [place for place in places if place >= answered]
+            for place in fixed[self.part.number :: self.part.parts]:
+                source, row = rows[place]
+                for sample, episode in enumerate(self.sources[source].episodes(row)):
+                    examples.append(Example(episode, source, row, place, sample, sampled=False, update=update))
+        return sorted(examples, key=lambda example: example.place)
+
+    def _prompts(self, place: int, source: int, row: int) -> list[Example]:
+        ours, theirs = self.sources[source].prompts(row)
+        episode = Episode(ours, ours[:0], finished=False, teacher_prompt=theirs)
+        return [Example(episode, source, row, place, sample) for sample in range(self.batch.samples_per_prompt)]

@@ -1,21 +1,26 @@
 """Where the leading host sends metrics: the run directory, the terminal, TensorBoard and Weights & Biases."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import jax
 from tensorboardX import SummaryWriter
 
 from opd_jax.checkpoints.run import Run
+from opd_jax.checkpoints.scores import measure_of
 from opd_jax.config import Config
 from opd_jax.console import console, progress_bar, say
+from opd_jax.data.sources import Conversations
 from opd_jax.errors import UserError
 from opd_jax.evaluation.tasks import headline
-from opd_jax.files import copy_file, is_remote, write_json
+from opd_jax.files import copy_file, is_remote, make_folder, write_json
 from opd_jax.fingerprints import checksum
+from opd_jax.training.setup import Setup
 
 _SHOWN_ANSWERS = 4
 
@@ -25,9 +30,25 @@ def check_logging(config: Config) -> None:
         raise UserError("logging.wandb_project needs the wandb package: pip install wandb.")
 
 
+def introduce(setup: Setup, start: int) -> None:
+    config, loader = setup.config, setup.sizing.loader
+    mesh = " x ".join(f"{name} {size}" for name, size in loader.mesh.shape.items())
+    doing = f"Resuming after step {start}" if start else "Training"
+    say(f"{doing} on a {jax.default_backend()} mesh of {mesh}, with {loader.attention} attention.")
+    if start and config.optimizer.schedule != "constant":
+        say(f"The learning rate follows a schedule that ends at step {config.steps}.")
+    for name, source in zip(config.sources, setup.sources, strict=True):
+        say(f"{name}: " + ", ".join(f"{count:,} {what}" for what, count in source.counts.items() if count) + ".")
+        if isinstance(source, Conversations):
+            ours, theirs = map(setup.models.chat.decode, source.prompts(0))
+            say(f"The first prompt is {ours!r:.2000}")
+            if theirs != ours:
+                say(f"The teacher sees {theirs!r:.2000}")
+
+
 class Logs:
     def __init__(self, run: Run, config: Config, start: int, stack: ExitStack):
-        self.run, self.steps = run, config.steps
+        self.run, self.steps, self.settings = run, config.steps, config.logging
         events = run.path / "tensorboard"
         self.staging = Path(stack.enter_context(TemporaryDirectory())) if is_remote(events) else None
         stack.callback(self.upload)
@@ -38,7 +59,7 @@ class Logs:
         if config.logging.wandb_project:
             import wandb
 
-            identity = checksum([str(run.path.resolve()), config.model_dump(exclude={"steps"})])
+            identity = checksum([run.record["id"], str(run.path.resolve())])  # a copy of a run is another run
             self.wandb = wandb.init(
                 project=config.logging.wandb_project,
                 name=run.path.name,
@@ -52,8 +73,8 @@ class Logs:
         self.job = self.bar.add_task("compiling", total=config.steps, completed=start)
 
     def step(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        self.run.log(metrics, samples)
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        self.run.log({name: finite.get(name) for name in metrics}, samples)
         self._scalars(finite.pop("step"), finite)
 
         shown: list[str] = [name for name in ("reverse_kl", "reward") if name in metrics] or ["loss"]
@@ -67,11 +88,26 @@ class Logs:
 
     def evaluation(self, label: str, step: int, result: dict[str, Any]) -> None:
         write_json(self.run.evaluation_file(label, step), result)
-        names = [name for name in ("accuracy", "reverse_kl", "mean_length", "truncated_share") if name in result]
+        names = [name for name in (measure_of(result), "mean_length", "truncated_share") if name in result]
         self._scalars(step, {f"eval/{result['task']}/{name}": result[name] for name in names})
         say(f"At step {step}, {headline(result)}")
         for row in result["rows"][:: result["samples"]][:_SHOWN_ANSWERS]:
-            say(f"  {row['prompt']!r:.100}\n    -> {row['response']!r:.200}")
+            if "response" in row:
+                say(f"  {row['prompt']!r:.100}\n    -> {row['response']!r:.200}")
+
+    @contextmanager
+    def profiling(self, step: int) -> Iterator[None]:
+        """Traces the steps that `logging.profile` names, into RUN/profile/STEP/."""
+        if not self.settings.profiles(step):
+            yield
+            return
+        with TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder), jax.profiler.StepTraceAnnotation("step", step_num=step):
+                yield
+            for file in Path(folder).rglob("*.*"):
+                target = self.run.path / "profile" / str(step) / file.relative_to(folder).as_posix()
+                make_folder(target.parent)
+                copy_file(file, target)
 
     def upload(self) -> None:
         """An object store cannot be appended to, so TensorBoard's events are copied there now and then."""

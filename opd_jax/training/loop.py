@@ -1,119 +1,157 @@
-"""The one loop: steps, metrics, evaluations and checkpoints."""
+"""The loop around the step: metrics, evaluations and checkpoints."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
-from opd_jax.checkpoints import store
+from opd_jax.checkpoints import retention, store
 from opd_jax.checkpoints.lock import locked
+from opd_jax.checkpoints.record import check_same_experiment, write_record
 from opd_jax.checkpoints.run import Run
 from opd_jax.config import Config, load_config
 from opd_jax.console import say
-from opd_jax.data.sources import Conversations
-from opd_jax.errors import DivergedError, Interrupted
-from opd_jax.evaluation.evaluate import Evaluation
+from opd_jax.errors import DivergedError
 from opd_jax.parallel import hosts
 from opd_jax.parallel.signals import deferring_signals
-from opd_jax.training.experiment import Experiment
-from opd_jax.training.logs import Logs, check_logging
-from opd_jax.training.metrics import running_totals, sample_texts
-from opd_jax.training.trainer import Trainer
+from opd_jax.training.logs import Logs, check_logging, introduce
+from opd_jax.training.metrics import count_flops, running_totals, sample_texts, summarise
+from opd_jax.training.progress import Progress
+from opd_jax.training.setup import Setup, assemble, checkpoint_metadata, set_up
+from opd_jax.training.state import restore_state
 
-MAX_SKIPPED_STEPS = 5
+MAX_SKIPPED_STEPS = 5  # in a row
+MAX_SKIPPED_SHARE = 0.1  # of all updates
 
 
 def train(config: Config | ConfigDict | str | Path, workdir: str | Path) -> Run:
     """Trains up to `config.steps`, from the latest checkpoint in `workdir` if there is one."""
-    config = load_config(config)
+    config, run = load_config(config), Run(workdir)
     check_logging(config)
-    run, experiment = Run(workdir), Experiment(config)
+    hosts.check_agreement({"the workdir": str(run.path.resolve())})
+    setup = set_up(config)
+    progress = Progress(setup, run)
     with ExitStack() as stack:
 
         def claim() -> int:
-            run.check(config, experiment.inputs)
+            check_same_experiment(run, config, setup.inputs)
+            run.check_room(config.steps)
             stack.enter_context(locked(run.path))
             return run.last_step
 
         start = hosts.on_leader(claim)
-        if start < config.steps or (start == config.steps and _evaluations_due(experiment, run, start)):
-            _train(experiment, run, start)
-    say(f"Finished {max(start, config.steps)} steps. The model is {run.path}")
+        if start < config.steps or (start == config.steps and progress.due(start)):
+            Loop(setup, run, progress, start, stack).go()
+        elif start == config.steps and hosts.on_leader(lambda: _record_is_behind(run, setup, progress)):
+            hosts.on_leader(lambda: _record(run, setup, progress))
+    _conclude(run, config, start)
     return run
 
 
-def _train(experiment: Experiment, run: Run, start: int) -> None:
-    config, trainer, totals = experiment.config, Trainer(experiment), {}
-    if start:
-        totals = store.read_metadata(run.path, start)["totals"]
-        trainer.restore(run.path, start)
-    hosts.on_leader(lambda: run.start(config, experiment.inputs))
-    _introduce(experiment, start)
-    data_set_flops = sum(source.total_sampling_flops for source in experiment.sources)
-    done, saved, saved_at, skipped = start, start, time.monotonic(), 0
-
-    def save() -> None:
-        nonlocal saved, saved_at
-        metadata = experiment.checkpoint_model(metrics).metadata() | {"totals": totals}
-        saver.save(done, trainer.student.trainable, trainer.optimizer_state, metadata)
-        saved, saved_at = done, time.monotonic()
-        if logs:
-            logs.upload()
-
-    def evaluate() -> None:
-        for evaluation in _evaluations_due(experiment, run, done):
-            result = evaluation(trainer.student, trainer.evaluator, f"{run.path.resolve()}@{done}")
-            if logs:
-                logs.evaluation(evaluation.label, done, result)
-
-    with ExitStack() as stack:
+class Loop:
+    def __init__(self, setup: Setup, run: Run, progress: Progress, start: int, stack: ExitStack):
+        self.setup, self.config, self.run, self.progress = setup, setup.config, run, progress
+        self.step, self.state = assemble(setup)
+        self.done, self.saved, self.saved_at = start, start, time.monotonic()
+        self.metrics: dict[str, Any] = {}
+        self.totals: dict[str, int] = {}
+        if start:
+            self.totals = store.read_metadata(run.path, start)["totals"]
+            self.state = restore_state(self.state, run.path, start)
+        hosts.on_leader(lambda: _record(run, setup, progress))
+        hosts.on_leader(run.rewind)
+        introduce(setup, start)
         stack.enter_context(deferring_signals())
-        saver = stack.enter_context(store.Saver(run.path, config.checkpoint))
-        logs = Logs(run, config, start, stack) if hosts.is_leader() else None
+        self.saver = stack.enter_context(store.Saver(run.path, self._thin_out))
+        self.logs = Logs(run, self.config, start, stack) if hosts.is_leader() else None
+
+    def go(self) -> None:
+        config, skipped = self.config, 0
         try:
-            evaluate()
-            for step in range(start + 1, config.steps + 1):
-                metrics, outcomes = trainer.step(step)
-                done, totals = step, running_totals(metrics, totals, data_set_flops)
-                if logs:
-                    logs.step(metrics | totals, sample_texts(experiment, outcomes))
-                skipped = _count_skipped(skipped, metrics)
-                saver.check()
-                overdue = any(hosts.gather(0 < config.checkpoint.minutes * 60 < time.monotonic() - saved_at))
-                if overdue or step == config.steps or step % config.checkpoint.every == 0:
-                    save()
-                evaluate()
-        except Interrupted:
-            say(f"Stopping after step {done}. The same command resumes from there.")
-            if done > saved:
-                save()
+            self._evaluate()
+            while self.done < config.steps:
+                self._take_step()
+                skipped = _count_skipped(skipped, self.metrics)
+                self.saver.check()
+                overdue = any(hosts.gather(0 < config.checkpoint.minutes * 60 < time.monotonic() - self.saved_at))
+                if self.done == config.steps or self.done % config.checkpoint.every == 0:
+                    self._save()
+                elif overdue:
+                    self._save(passing="The clock saved it.")
+                self._evaluate()
+        except BaseException as error:
+            if store.all_hosts_can_go_on(error) and not self.state.consumed:
+                self._save_on_the_way_out()
             raise
 
+    def _take_step(self) -> None:
+        number, names, sources = self.done + 1, list(self.config.sources), self.setup.sources
+        with self.logs.profiling(number) if self.logs else nullcontext():
+            self.state, outcome = self.step(self.state, number)
+        metrics = summarise(outcome, names, self.step.part)
+        teachers = self.step.teachers_at(self.state)
+        metrics |= count_flops(outcome.examples, self.state.student, teachers, sources, self.step.part)
+        self.totals = running_totals(metrics, self.totals, sum(source.total_sampling_flops for source in sources))
+        self.done, self.metrics = number, metrics
+        if self.logs:
+            texts = sample_texts(outcome.examples, names, self.setup.models.chat, self.config.logging.samples)
+            self.logs.step(metrics | self.totals, texts)
 
-def _evaluations_due(experiment: Experiment, run: Run, step: int) -> list[Evaluation]:
-    every, evaluations = experiment.config.eval.every, experiment.evaluations
-    if not evaluations or (step not in (0, experiment.config.steps) and not (every and step % every == 0)):
-        return []
-    written = hosts.on_leader(lambda: [run.evaluation_file(each.label, step).exists() for each in evaluations])
-    return [evaluation for evaluation, exists in zip(evaluations, written, strict=True) if not exists]
+    def _evaluate(self) -> None:
+        due = self.progress.due(self.done)
+        for task in due:
+            result = self.progress.evaluate(task, self.state, self.done)
+            if self.logs:
+                self.logs.evaluation(task.label, self.done, result)
+        if due and self.done > self.saved:
+            steps = range(1, self.done + 1)
+            if hosts.on_leader(lambda: self.progress.best(steps)) == self.done:
+                self._save(passing="It had the best score so far.")
+
+    def _save(self, passing: str = "") -> None:
+        if passing:
+            hosts.on_leader(lambda: retention.mark(self.run.path, self.done, "passing", passing))
+        metadata = checkpoint_metadata(self.setup, self.metrics) | {"totals": self.totals}
+        self.saver.save(self.done, self.state.items, metadata)
+        self.saved, self.saved_at = self.done, time.monotonic()
+        if self.done == self.config.steps:
+            hosts.on_leader(lambda: retention.mark(self.run.path, self.done, "finished", "A command finished here."))
+        if self.logs:
+            self.logs.upload()
+
+    def _save_on_the_way_out(self) -> None:
+        with suppress(DivergedError):  # such weights are not worth keeping
+            if self.done > self.saved:
+                self._save()
+            if self.done:
+                say(f"Stopping after step {self.done}. The same command resumes from there.")
+                hosts.on_leader(lambda: retention.mark(self.run.path, self.done, "needed", "A command stopped here."))
+
+    def _thin_out(self) -> None:
+        best = self.progress.best(store.saved_steps(self.run.path))
+        retention.thin_out(self.run.path, self.config.checkpoint, [best] if best else [])
 
 
-def _introduce(experiment: Experiment, start: int) -> None:
-    mesh = " x ".join(f"{name} {size}" for name, size in experiment.loader.mesh.shape.items())
-    doing = f"Resuming after step {start}" if start else "Training"
-    say(f"{doing} on a {jax.default_backend()} mesh of {mesh}, with {experiment.loader.attention} attention.")
-    if start and experiment.config.optimizer.schedule != "constant":
-        say(f"The learning rate follows a schedule that ends at step {experiment.config.steps}.")
-    for name, source in zip(experiment.names, experiment.sources, strict=True):
-        if isinstance(source, Conversations):
-            ours, theirs = map(experiment.chat.decode, source.prompts(0))
-            say(f"{name}: {len(source)} rows. The first prompt is {ours!r:.2000}")
-            if theirs != ours:
-                say(f"The teacher sees {theirs!r:.2000}")
-        else:
-            say(f"{name}: {len(source)} windows of documents.")
+def _record(run: Run, setup: Setup, progress: Progress) -> None:
+    write_record(
+        run,
+        setup.config,
+        setup.inputs,
+        student_was=setup.models.student.name,
+        data_counts={name: source.counts for name, source in zip(setup.config.sources, setup.sources, strict=True)},
+        evaluations=progress.labels,
+        loss_metrics=list(setup.objective.needs.metrics),
+    )
+    setup.models.protect(run.path)
+
+
+def _record_is_behind(run: Run, setup: Setup, progress: Progress) -> bool:
+    """A finished run may have had a change accepted, or have gone back to evaluations that it has done before."""
+    record = run.record
+    changed = any(record["inputs"].get(key, value) != value for key, value in setup.inputs.items())
+    return record["steps"] == setup.config.steps and (changed or record.get("evaluations", []) != progress.labels)
 
 
 def _count_skipped(so_far: int, metrics: dict[str, float]) -> int:
@@ -126,3 +164,19 @@ def _count_skipped(so_far: int, metrics: dict[str, float]) -> int:
             f"{MAX_SKIPPED_STEPS} steps in a row were not finite. Lower optimizer.learning_rate, or check the models."
         )
     return so_far + 1
+
+
+def _conclude(run: Run, config: Config, start: int) -> None:
+    steps = max(start, config.steps)
+    updates = steps * config.optimizer.updates_per_batch
+    skipped = hosts.on_leader(lambda: sum(line["skipped_updates"] for line in run.metrics()))
+    if skipped > MAX_SKIPPED_SHARE * updates:
+        raise DivergedError(
+            f"{skipped} of {updates} updates were not finite and were skipped, so {run.path} is not the run that was "
+            "asked for. Lower optimizer.learning_rate, or check the loss and the models."
+        )
+    if start > config.steps:
+        say(f"{run.path} already has {start} steps, more than the {config.steps} asked for. Nothing was trained.")
+    else:
+        note = f", with {skipped} of {updates} updates skipped as not finite" if skipped else ""
+        say(f"Finished {steps} steps{note}. The model is {run.path}")

@@ -1,79 +1,100 @@
 """What a step reports: means over tokens and episodes, FLOPs, and a few texts."""
 
+import itertools
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opd_jax.data.batch import Episode
+from opd_jax.data.chat import Chat
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model
-from opd_jax.training.collect import Group
-from opd_jax.training.experiment import Experiment
+from opd_jax.parallel.parts import Part
+from opd_jax.teachers.interface import Teacher
+from opd_jax.training.collect import Example
 
 PHASES = ("sample", "score", "update")
+_RESERVED = re.compile(
+    r"step|loss|grad_norm|learning_rate|skipped_updates|(student|teacher)_entropy|top_k_overlap|sampler_gap"
+    r"|completion_length|stop_rate|(truncated|rollout)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
+    r"|.*_seconds|(total_)?flops.*"
+)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a loss's own metric of that name would replace one of ours."""
+    return bool(_RESERVED.fullmatch(name))
+
+
+class Update(NamedTuple):
+    loss: float
+    grad_norm: float
+    learning_rate: float
+    applied: bool
 
 
 class Outcome(NamedTuple):
-    group: Group
-    number: int  # within the group
-    statistics: dict[str, np.ndarray]  # per trained token
-
-    @property
-    def episode(self) -> Episode:
-        return self.group.episodes[self.number]
+    step: int
+    examples: list[Example]
+    updates: list[Update]
+    seconds: dict[str, float]
 
 
-def _summed(experiment: Experiment, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Over all hosts."""
-    sums: dict[str, Any] = defaultdict(int)
-    for part in experiment.part.gather(values):
-        for name, value in part.items():
-            sums[name] += value
-    return sums
-
-
-def summarise(experiment: Experiment, outcomes: list[Outcome]) -> dict[str, Any]:
+def summarise(outcome: Outcome, source_names: Sequence[str], part: Part) -> dict[str, Any]:
+    """Over all hosts, which must call it together."""
     sums: dict[str, float] = defaultdict(float)
     counts: dict[str, int] = defaultdict(int)
-    tokens = defaultdict(int, tokens=0)
-    for outcome in outcomes:
-        group, episode, statistics = outcome.group, outcome.episode, outcome.statistics
-        found: dict[str, Any] = {name: value for name, value in statistics.items() if name != "loss"}
-        found |= {"completion_length": episode.trained_tokens, "stop_rate": episode.finished}
-        found["truncated_share"] = not episode.finished
-        if not group.prompts:
-            del found["sampler_gap"]
-        if group.rewards:
-            found["reward"] = group.rewards[outcome.number]
+    tokens: dict[str, int] = defaultdict(int, tokens=0)
+    for example in outcome.examples:
+        if not example.mine:
+            continue
+        episode = example.episode
+        found: dict[str, Any] = example.statistics | example.rewards
+        found |= {"completion_length": episode.trained_tokens, "rollout_share": example.sampled}
+        found |= {"stop_rate": episode.finished, "truncated_share": not episode.finished}
+        if not example.sampled:
+            found.pop("sampler_gap", None)
         tokens["tokens"] += episode.trained_tokens
-        if len(experiment.names) > 1:
-            source = experiment.names[group.source]
+        if len(source_names) > 1:
+            source = source_names[example.source]
             found |= {f"{name}/{source}": found[name] for name in ("reverse_kl", "reward") if name in found}
             tokens[f"tokens/{source}"] += episode.trained_tokens
         for name, value in found.items():
             sums[name] += float(np.sum(value, dtype=float))
             counts[name] += np.size(value)
-    sums, counts = _summed(experiment, sums), _summed(experiment, counts)
-    return {name: sums[name] / counts[name] for name in sums} | _summed(experiment, tokens)
+    sums, counts, tokens = _summed(sums, part), _summed(counts, part), _summed(tokens, part)
+    return {
+        "step": outcome.step,
+        "loss": float(np.mean([update.loss for update in outcome.updates])),
+        "grad_norm": float(np.mean([update.grad_norm for update in outcome.updates])),
+        "learning_rate": outcome.updates[0].learning_rate,
+        "skipped_updates": sum(not update.applied for update in outcome.updates),
+        **{name: sums[name] / counts[name] for name in sums if counts[name]},
+        **tokens,
+        **outcome.seconds,
+        "tokens_per_second": tokens["tokens"] / outcome.seconds["step_seconds"],
+    }
 
 
 def count_flops(
-    experiment: Experiment, groups: list[Group], student: Model, teachers: list[Model | None]
+    examples: list[Example], student: Model, teachers: Sequence[Teacher], sources: Sequence[Any], part: Part
 ) -> dict[str, int]:
     """`flops_data` is what `opd sample` spent on writing the step's fixed text."""
-    counts: dict[str, int] = dict.fromkeys((f"flops_{part}" for part in (*PHASES, "data")), 0)
-    for group in groups:
-        work = Work.of(group.episodes)
-        counts["flops_update"] += flops(student, work, backward=True)
-        if group.prompts:
-            counts["flops_sample"] += flops(student, work)
+    counts = {f"flops_{phase}": 0 for phase in (*PHASES, "data")}
+    for _, group in itertools.groupby(examples, lambda example: example.place):
+        first, *others = group
+        if not first.mine:  # one host counts a row's episodes, so that their prompt counts once
+            continue
+        episodes = [example.episode for example in (first, *others)]
+        counts["flops_score"] += teachers[first.source].flops(episodes)
+        counts["flops_update"] += flops(student, Work.of(episodes), backward=True)
+        if first.sampled:
+            counts["flops_sample"] += flops(student, Work.of(episodes))
         else:
-            counts["flops_data"] += experiment.sources[group.source].sampling_flops(group.row)
-        if teacher := teachers[group.source]:
-            counts["flops_score"] += flops(teacher, Work.of(group.episodes, teacher=True))
-    return _summed(experiment, counts)
+            counts["flops_data"] += sources[first.source].sampling_flops(first.row)
+    return _summed(counts, part)
 
 
 def running_totals(metrics: dict[str, Any], totals: dict[str, int], data_set_flops: int) -> dict[str, int]:
@@ -86,19 +107,26 @@ def running_totals(metrics: dict[str, Any], totals: dict[str, int], data_set_flo
     return totals | {"total_flops": sum(totals[f"total_flops_{phase}"] for phase in PHASES)}
 
 
-def sample_texts(experiment: Experiment, outcomes: list[Outcome]) -> list[dict[str, Any]]:
-    """The first episode of the first few groups, as the student saw it."""
+def sample_texts(examples: list[Example], source_names: Sequence[str], chat: Chat, count: int) -> list[dict[str, Any]]:
+    """The first episode of this host's first few rows, as the student saw it."""
     samples = []
-    for outcome in [outcome for outcome in outcomes if outcome.number == 0][: experiment.config.logging.samples]:
-        group, episode = outcome.group, outcome.episode
+    for example in [example for example in examples if example.mine and example.sample == 0][:count]:
         sample = {
-            "source": experiment.names[group.source],
-            "prompt": experiment.chat.decode(episode.prompt),
-            "completion": experiment.chat.decode(episode.completion),
-            "sampled": bool(group.prompts),
-            "finished": episode.finished,
+            "source": source_names[example.source],
+            "prompt": chat.decode(example.episode.prompt),
+            "completion": chat.decode(example.episode.completion),
+            "sampled": example.sampled,
+            "finished": example.episode.finished,
         }
-        if "reverse_kl" in outcome.statistics:
-            sample["reverse_kl"] = float(outcome.statistics["reverse_kl"].mean())
-        samples.append(sample | ({"reward": group.rewards[0]} if group.rewards else {}))
+        if "reverse_kl" in example.statistics:
+            sample["reverse_kl"] = float(example.statistics["reverse_kl"].mean())
+        samples.append(sample | example.rewards)
     return samples
+
+
+def _summed(values: Mapping[str, Any], part: Part) -> dict[str, Any]:
+    sums: dict[str, Any] = defaultdict(int)
+    for each in part.gather(values):
+        for name, value in each.items():
+            sums[name] += value
+    return sums

@@ -1,0 +1,42 @@
+"""How a run was prompted and sampled. Unless told otherwise, its checkpoints are used in the same way."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from opd_jax.config import Config, Generation, TasksInTraining
+
+Options = TypeVar("Options", bound=Generation)
+Usage = Mapping[str, Any]
+_OF_A_TASK = ("system_prompt", "prompt_suffix", "temperature", "top_p", "max_new_tokens", "samples", "seed")
+
+
+def usage_of(config: Config, longest_fixed_text: int) -> dict[str, Any]:
+    """`tasks` holds what was set for the evaluations in training."""
+    usage: dict[str, Any] = {"dtype": config.dtype, "temperature": config.sampling.temperature}
+    usage["top_p"] = config.sampling.top_p
+    for name in ("system_prompt", "prompt_suffix"):
+        values = {getattr(source, name) for source in config.sources.values()}
+        usage[name] = values.pop() if len(values) == 1 else getattr(config.data, name)
+    share = config.batch.rollout_share
+    usage["max_new_tokens"] = max(config.sampling.max_new_tokens * (share > 0), longest_fixed_text * (share < 1))
+    return usage | {"tasks": dict.fromkeys(config.eval.task_names, config.eval.changed(*_OF_A_TASK))}
+
+
+def usage_in_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Its checkpoints do not say, and its config.json has a limit of 1,024 tokens where none was chosen."""
+    if not record:
+        return {}
+    config = Config.read({key: value for key, value in record.items() if key in Config.model_fields})
+    if config.eval.max_new_tokens == Generation().max_new_tokens:
+        config = config.model_copy(update={"eval": TasksInTraining.read(record["eval"] | {"max_new_tokens": 0})})
+    return usage_of(config, config.data.max_tokens)
+
+
+def as_trained(options: Options, usage: Usage, task: str = "", least_new_tokens: int = 0) -> Options:
+    """Fills in what `options` leave unset. The limit is no lower than in training, nor than `least_new_tokens`."""
+    of_task = usage.get("tasks", {}).get(task, {})
+    inherited = {key: value for key, value in {**usage, **of_task}.items() if value != ""}
+    limit = of_task.get("max_new_tokens") or max(least_new_tokens, Generation().max_new_tokens)
+    inherited["max_new_tokens"] = max(limit, usage.get("max_new_tokens", 0))
+    unset = type(options).model_fields.keys() - options.model_fields_set
+    return options.model_copy(update={key: value for key, value in inherited.items() if key in unset})

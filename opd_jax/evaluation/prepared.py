@@ -1,0 +1,60 @@
+"""A task made ready for some models, before their weights are loaded."""
+
+from dataclasses import replace
+from typing import Any
+
+from opd_jax.checkpoints.compatibility import common_context
+from opd_jax.checkpoints.stored import StoredModel
+from opd_jax.config import Teacher
+from opd_jax.data.batch import Episode
+from opd_jax.data.chat import Chat
+from opd_jax.data.conversations import Conversation, Message, for_teacher
+from opd_jax.errors import UserError
+from opd_jax.evaluation.tasks import Task
+from opd_jax.fingerprints import checksum
+from opd_jax.models.model import Model
+from opd_jax.parallel import hosts
+from opd_jax.rollouts.generate import Generator
+from opd_jax.teachers.compare import compare
+
+
+class PreparedTask:
+    def __init__(
+        self, task: Task, chat: Chat, student: StoredModel, teacher: StoredModel | None, dtype: str, briefing: Teacher
+    ):
+        """`briefing` is what the teacher is told and the student is not."""
+        self.task, self.chat, self.briefing, self.needs_teacher = task, chat, briefing, not task.grader
+        if self.needs_teacher and not teacher:
+            raise UserError("The task kl needs a teacher: --teacher, or in training teacher.model.")
+        teacher = teacher if self.needs_teacher else None
+        context = common_context([student, teacher] if teacher else [student])
+        self.generator = Generator(task.problems, chat, task.settings, context, clip=not task.limit_was_given)
+        sampling = self.generator.sampling
+        scorer = teacher and (teacher.identity, briefing.ema, checksum(map(self._teacher_messages, task.problems)))
+        self.label = task.label(sampling, chat.template, dtype, student.architecture.rope, scorer)
+        self.settings = task.settings.model_dump() | sampling.model_dump() | {"dtype": dtype}
+        self.settings |= {
+            "teacher": teacher and teacher.name,
+            "rendered_prompt": chat.render(task.problems[0].messages),
+        }
+
+    def _teacher_messages(self, problem: Conversation) -> list[Message]:
+        return for_teacher(self.briefing, problem.row, problem.messages)
+
+    def __call__(self, student: Model, teacher: Model | None, name: str) -> dict[str, Any]:
+        def describe(problems: list[Conversation], episodes: list[Episode]) -> list[dict[str, Any]]:
+            rows = [
+                {"response": self.chat.reply(episode), "length": len(episode.completion), "finished": episode.finished}
+                for episode in episodes
+            ]
+            if teacher and self.needs_teacher:
+                prompts = self.chat.prompts([self._teacher_messages(problem) for problem in problems])
+                briefed = [replace(episode, teacher_prompt=ids) for episode, ids in zip(episodes, prompts, strict=True)]
+                length = self.generator.width + self.generator.sampling.max_new_tokens
+                results = compare(student, teacher, briefed, self.chat.vocabulary, length)
+                for row, result in zip(rows, results, strict=True):
+                    row["reverse_kl"] = float(result["reverse_kl"].mean())
+            return rows
+
+        rows = [row for chunk in self.generator(student, self.task.problems, describe) for row in chunk]
+        return {"model": name, "settings": self.settings} | hosts.together(lambda: self.task.result(rows))

@@ -1,0 +1,87 @@
+"""The models of a run: finding them, what they share, and loading them."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from opd_jax.checkpoints import retention
+from opd_jax.checkpoints.compatibility import common_chat, common_context
+from opd_jax.checkpoints.load import Loader
+from opd_jax.checkpoints.resolve import resolve, resolve_untrained
+from opd_jax.checkpoints.stored import StoredModel
+from opd_jax.config import Config
+from opd_jax.console import say
+from opd_jax.data.chat import Chat
+from opd_jax.errors import UserError
+from opd_jax.models.architecture import Lora
+from opd_jax.models.model import Model
+
+
+@dataclass(frozen=True)
+class RunModels:
+    student: StoredModel
+    teachers: list[StoredModel | None]  # one for each source
+    lora: Lora | None
+    chat: Chat
+
+    @classmethod
+    def find(cls, config: Config) -> Self:
+        name = config.student.model
+        student = resolve_untrained(name, config.seed) if config.student.random_init else resolve(name)
+        names = [source.teacher for source in config.sources.values()]
+        found = {name: student} if config.teacher.ema and name in names else {}
+        found |= {name: resolve(name) for name in dict.fromkeys(names) if name and name not in found}
+
+        # A student that is an adapter of the asked size goes on training that adapter.
+        size, lora = config.lora, student.lora
+        if not lora or (lora.rank, lora.alpha) != (size.rank, size.alpha):
+            lora = Lora(size.rank, size.alpha, student.architecture.matrices) if size.rank else None
+        for teacher in found.values() if config.teacher.ema else ():
+            if teacher.identity != student.identity and (lora or teacher.architecture != student.architecture):
+                raise UserError(
+                    "A teacher that follows the student must have its architecture, and with LoRA its weights too. "
+                    "Leave out teacher.model."
+                )
+        chat = common_chat(student, list(found.values()), config.chat)
+        return cls(student, [found.get(name) for name in names], lora, chat)
+
+    @property
+    def all(self) -> list[StoredModel]:
+        """The student, then each teacher once."""
+        by_name = {teacher.name: teacher for teacher in self.teachers if teacher}
+        return [self.student, *by_name.values()]
+
+    @property
+    def context(self) -> int:
+        return common_context(self.all)
+
+    def protect(self, dependant: Path) -> None:
+        """Tells the runs that these models come from to keep those checkpoints."""
+        for model in (each for stored in self.all for each in stored.lineage):
+            try:
+                if model.checkpoint:
+                    retention.mark(*model.checkpoint, "needed", f"{dependant.resolve()} depends on it.")
+            except OSError as error:
+                say(f"Cannot note in its run that {model.name} is needed, so ask its owner to keep it. {error}")
+
+    def load_follower(self, loader: Loader, student: Model) -> Model:
+        """The teacher's first weights, in float32 arrays of its own."""
+        teacher = self.all[1]
+        if teacher.identity == self.student.identity:
+            return student.with_weights(jax.tree.map(jnp.copy, student.trainable))
+        return loader.merged(teacher, "float32")
+
+    def trained(self, fingerprint: str, usage: dict) -> StoredModel:
+        """The student, as a checkpoint describes it."""
+        base = self.student.base if self.lora == self.student.lora else self.student
+        return replace(
+            self.student,
+            fingerprint=fingerprint,
+            tokenization=self.chat.tokenization,
+            lora=self.lora,
+            base=base if self.lora else None,
+            usage=usage,
+        )

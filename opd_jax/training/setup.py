@@ -1,0 +1,114 @@
+"""From a config to a step and its first state. `set_up` checks all that it can, and only `assemble` loads weights."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from opd_jax.checkpoints.record import experiment_settings, flat_settings, is_location, settings_of, versions
+from opd_jax.checkpoints.usage import usage_of
+from opd_jax.config import Config
+from opd_jax.data.sources import Conversations, Documents
+from opd_jax.evaluation.graders import Grader, find_grader
+from opd_jax.fingerprints import checksum
+from opd_jax.objectives.objective import Objective
+from opd_jax.parallel import hosts
+from opd_jax.parallel.parts import my_part
+from opd_jax.teachers.interface import NoTeacher, Teacher
+from opd_jax.teachers.local import LocalTeacher
+from opd_jax.training.checks import check_config, objective_of
+from opd_jax.training.clock import Clock
+from opd_jax.training.collect import Drawer
+from opd_jax.training.models import RunModels
+from opd_jax.training.optimizer import Recipe
+from opd_jax.training.reading import open_sources
+from opd_jax.training.rewards import Rewarder
+from opd_jax.training.sizing import Sizing, size_run
+from opd_jax.training.state import State, initial_state
+from opd_jax.training.step import Step
+
+
+class Setup(NamedTuple):
+    config: Config
+    objective: Objective
+    optimizer: Recipe
+    grader: Grader | None
+    models: RunModels
+    sources: list[Conversations | Documents]
+    sizing: Sizing
+    inputs: dict[str, str]  # fingerprints of the models, the data and the user's code
+
+
+def set_up(config: Config) -> Setup:
+    settings = {key: value for key, value in flat_settings(settings_of(config)).items() if not is_location(key)}
+    hosts.check_agreement(settings | versions())
+    check_config(config)
+    objective, optimizer = objective_of(config), Recipe.of(config.optimizer)
+    grader = find_grader(config.reward.name) if config.reward.name else None
+    models = hosts.together(lambda: RunModels.find(config))
+    sources = hosts.together(lambda: open_sources(config, grader, models.chat, models.context))
+
+    code = {
+        "loss": objective.loss.fingerprint,
+        "optimizer": optimizer.maker.fingerprint,
+        "reward": grader and grader.code,
+    }
+    inputs = _fingerprints(config, models, sources)
+    inputs |= {f"the code of the {part}": fingerprint for part, fingerprint in code.items() if fingerprint}
+    hosts.check_agreement(inputs)
+    sizing = size_run(config, models.all, sources, models.chat)
+    return Setup(config, objective, optimizer, grader, models, sources, sizing, inputs)
+
+
+def _fingerprints(config: Config, models: RunModels, sources: list[Conversations | Documents]) -> dict[str, str]:
+    chat = models.chat
+    inputs = {
+        "student.model": models.student.fingerprint,
+        "the config of student.model": models.student.config_fingerprint,
+        "the chat template": chat.fingerprint,
+        "the tokenizer": checksum([sorted(chat.tokenizer.get_vocab().items()), chat.stop_ids]),
+    }
+    for index, (name, source, teacher) in enumerate(zip(config.sources, sources, models.teachers, strict=True)):
+        inputs[f"source {index + 1} ({name})"] = source.checksum
+        if teacher:
+            inputs[f"the teacher of {name}"] = teacher.fingerprint
+            inputs[f"the config of the teacher of {name}"] = teacher.identity
+    return inputs
+
+
+def assemble(setup: Setup) -> tuple[Step, State]:
+    config, models, loader = setup.config, setup.models, setup.sizing.loader
+    student = loader.student(models.student, models.lora, config.seed)
+    follower = models.load_follower(loader, student) if config.teacher.ema else None
+    teachers: list[Teacher] = [NoTeacher()] * len(setup.sources)
+    if setup.objective.needs.teacher and not follower:
+        by_name = {stored.name: LocalTeacher(loader.frozen(stored)) for stored in models.all[1:]}
+        teachers = [by_name[stored.name] for stored in models.teachers if stored]
+
+    # A share is of trained tokens where their number is known in advance, and of prompts otherwise.
+    by_tokens = len(setup.sources) > 1 and not config.batch.rollout_share
+    weights = [
+        settings.share / (source.mean_trained_tokens() if by_tokens else 1)
+        for source, settings in zip(setup.sources, config.sources.values(), strict=True)
+    ]
+    part, samples = my_part(loader.mesh), config.batch.samples_per_prompt
+    step = Step(
+        config=config,
+        draw=Drawer(setup.sources, weights, config.batch, config.optimizer.updates_per_batch, config.seed, part),
+        sizing=setup.sizing,
+        reward=setup.grader
+        and Rewarder(setup.grader, config.reward.coefficient, samples, setup.sources, models.chat, part),
+        teachers=teachers,
+        objective=setup.objective,
+        optimizer=setup.optimizer,
+        part=part,
+        clock=Clock(),
+    )
+    return step, initial_state(student, setup.optimizer, follower)
+
+
+def checkpoint_metadata(setup: Setup, metrics: dict[str, Any]) -> dict[str, Any]:
+    """Describes the student after the step with these metrics."""
+    # The loss and gradient tell apart runs whose settings are equal but whose weights are not.
+    history = [metrics[name] for name in ("step", "learning_rate", "loss", "grad_norm")]
+    identity = repr((experiment_settings(settings_of(setup.config)), setup.inputs, history))
+    fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return setup.models.trained(fingerprint, usage_of(setup.config, setup.sizing.longest)).metadata()

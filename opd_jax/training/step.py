@@ -1,0 +1,132 @@
+"""One step of every method: the student samples, a teacher scores each token, and the student is updated.
+
+Each part can be replaced on its own. A teacher goes in teachers/, a loss in objectives/losses.py or a file of
+your own, and a model family in models/architecture.py.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from opd_jax.config import Config
+from opd_jax.data.batch import Episode, loss_weights
+from opd_jax.models.feed import MicroBatch, micro_batches
+from opd_jax.models.model import Model, Weights
+from opd_jax.objectives.objective import Objective
+from opd_jax.parallel.parts import Part
+from opd_jax.parallel.signals import stop_if_signalled
+from opd_jax.teachers.interface import Scores, Teacher
+from opd_jax.teachers.local import LocalTeacher
+from opd_jax.training.clock import Clock
+from opd_jax.training.collect import Drawer, Example
+from opd_jax.training.metrics import Outcome, Update
+from opd_jax.training.optimizer import Recipe, learning_rate
+from opd_jax.training.rewards import Rewarder
+from opd_jax.training.sizing import Sizing
+from opd_jax.training.state import State, apply_gradients
+from opd_jax.training.update import accumulate_gradients, zero_gradients
+
+
+class Scored(NamedTuple):
+    examples: list[Example]  # that `batch` takes its episodes from
+    batch: MicroBatch
+    scores: Scores | None
+
+
+@dataclass(frozen=True)
+class Step:
+    config: Config
+    draw: Drawer
+    sizing: Sizing
+    reward: Rewarder | None
+    teachers: Sequence[Teacher]  # one for each source
+    objective: Objective
+    optimizer: Recipe
+    part: Part
+    clock: Clock
+
+    def __call__(self, state: State, number: int) -> tuple[State, Outcome]:
+        examples = self.sample(state.student, number)
+        updates: list[Update] = []
+        for index in range(self.config.optimizer.updates_per_batch):
+            share = [example for example in examples if example.update == index]
+            scored = self.score(state, share, interruptible=not updates)  # changed weights cannot be taken back
+            state, update = self.update(state, scored, number)
+            updates.append(update)
+        return state, Outcome(number, examples, updates, self.clock.read())
+
+    def sample(self, student: Model, number: int) -> list[Example]:
+        """Batch `number`, with the student's rollouts and their rewards."""
+        examples = self.draw(number)
+        blank = [example for example in examples if example.sampled]
+        if blank:
+            with self.clock.timing("sample"):
+                rollouts = self.sizing.sampler(student, [example.episode.prompt for example in blank], number)
+            for index, (example, rollout) in enumerate(zip(blank, rollouts, strict=True)):
+                examples[index] = replace(example, episode=replace(rollout, teacher_prompt=example.episode.prompts[1]))
+        if self.reward:
+            with self.clock.timing("reward"):
+                examples = self.reward(examples)
+        return examples
+
+    def score(self, state: State, examples: list[Example], interruptible: bool = True) -> Iterator[Scored]:
+        """This host's examples, a micro-batch at a time, each scored by its source's teacher as it is needed."""
+        mine = [example for example in examples if example.mine]
+        counts = [example.episode.trained_tokens for example in mine]
+        tokens, sequences = np.sum(self.part.gather([sum(counts), len(counts)]), axis=0).tolist()
+        teachers = self.teachers_at(state)
+
+        def feed(episodes: Sequence[Episode], others: Sequence[Model]) -> Iterator[MicroBatch]:
+            weights = loss_weights(episodes, self.config.loss.normalise, tokens, sequences)
+            models = [state.student, *others]
+            return micro_batches(episodes, models, self.sizing.longest, self.sizing.micro_tokens, weights)
+
+        for teacher in dict.fromkeys(teachers):
+            own = [example for example in mine if teachers[example.source] is teacher]
+            for batch, scores in self.clock.timing_each("score", teacher.score([each.episode for each in own], feed)):
+                if interruptible:
+                    stop_if_signalled()
+                yield Scored(own, batch, scores)
+
+    def update(self, state: State, scored: Iterable[Scored], number: int) -> tuple[State, Update]:
+        """One optimizer step, or none if the loss or gradient is not finite."""
+        gradients, loss = self.gradient(state.student, scored)
+        with self.clock.timing("update"):
+            rate = learning_rate(self.config.optimizer, number, self.config.steps)
+            norm = float(_norm(gradients))
+            finite = math.isfinite(norm) and math.isfinite(loss)
+            if finite:
+                state = apply_gradients(state, gradients, self.optimizer, rate, self.config.teacher.ema)
+            return jax.block_until_ready(state), Update(loss, norm, rate, finite)
+
+    def gradient(self, student: Model, scored: Iterable[Scored]) -> tuple[Weights, float]:
+        """The gradient and the loss. Fills in each example's `statistics`."""
+        accumulate = functools.partial(
+            accumulate_gradients,
+            objective=self.objective,
+            vocabulary=self.sizing.sampler.vocabulary,
+            temperature=self.config.sampling.temperature,
+            remat=self.config.remat,
+        )
+        gradients, loss = zero_gradients(student), 0.0
+        for examples, batch, scores in scored:
+            with self.clock.timing("update"):
+                gradients, statistics = accumulate(gradients, student, batch.on_devices, scores)
+                for index, values in batch.unpack(statistics).items():
+                    loss += float(values.pop("loss").sum())
+                    examples[index].statistics.update(values)
+        return gradients, sum(self.part.gather(loss))
+
+    def teachers_at(self, state: State) -> Sequence[Teacher]:
+        if state.follower is None:
+            return self.teachers
+        return [LocalTeacher(state.follower)] * len(self.draw.sources)
+
+
+_norm = jax.jit(optax.tree.norm)
