@@ -255,6 +255,8 @@ def test_folders_of_save_to_disk(tmp_path):
         ({"messages": Q_A, "instruction": "Q", "input": "", "system": None, "tools": "[]", "images": []}, Q_A),
         ({"messages": json.dumps(Q_A)}, Q_A),
         ({"messages": repr(Q_A)}, Q_A),
+        ({"messages": None, "prompt": "Q", "output": "A"}, Q_A),
+        ({"messages": Q_A + Q_A, "history": [["Q", "A"]]}, Q_A + Q_A),
         ({"prompt": json.dumps(Q_A[:1]), "completion": repr(Q_A[1:])}, Q_A),
         ({"prompt": '[{"a": 1}]', "completion": "[1]"}, tiny.conversation('[{"a": 1}]', "[1]")),
         ({"messages": [Q_A[0], {"role": "assistant", "content": [{"type": "text", "text": "A"}]}]}, Q_A),
@@ -310,6 +312,7 @@ def test_results_follow_the_order_of_their_calls():
         ({"messages": calling("x=1")}, "arguments of f are not a JSON object"),
         ({"messages": calling('{"a":' * 60 + "1" + "}" * 60)}, "nested more than 50 deep"),
         ({"problem": "Q", "solution": None, "answer": "1"}, "no value in its column solution"),
+        ({"question": None, "instruction": "Answer this.", "output": "A"}, "its question is empty"),
         ({"problem": "Q", "solution": " ", "answer": "1"}, "no value in its column solution"),
     ],
 )

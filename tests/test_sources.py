@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tiny
+from test_buckets import bucket  # noqa: F401
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 import opd_jax
@@ -200,6 +201,11 @@ def test_documents_in_a_named_column(tmp_path, chat):
     assert chat.decode(targets(opened(path, chat, text_column="body"))) == "ne<|im_end|>"
 
 
+def test_a_reply_beside_a_text_is_not_dropped(tmp_path, chat):
+    with pytest.raises(UserError, match="has both text and response"):
+        opened(tiny.write_rows(tmp_path / "d.jsonl", [{"text": "Q", "response": "A"}]), chat)
+
+
 def test_a_data_sets_readme_is_not_trained_on(tmp_path, chat):
     (tmp_path / "data").mkdir()
     (tmp_path / "README.md").write_text("About")
@@ -222,3 +228,12 @@ def test_samples_are_read_back_with_the_prompt_that_they_had(tmp_path):
     prompt = chat.decode(opened(data, chat, share=1).prompts(0)[0])
     assert prompt.startswith(json.dumps([TOOL]))
     assert chat.decode([*episode.prompt, *episode.completion]).startswith(prompt)
+
+
+def test_a_folder_in_a_bucket_is_read_again_when_a_shard_changes(bucket, chat):  # noqa: F811
+    (bucket / "set/data").mkdir(parents=True)
+    (bucket / "set/README.md").write_text("About")
+    for reply in ("A", "Another"):
+        table = pyarrow.table({"prompt": ["Q"], "response": [reply]})
+        pyarrow.parquet.write_table(table, bucket / "set/data/train-00000-of-00001.parquet")
+        assert chat.decode(targets(opened("gs://b/set", chat))) == f"{reply}<|im_end|>"

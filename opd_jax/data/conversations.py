@@ -11,7 +11,8 @@ from opd_jax.data.messages import Message, has_null_fill, read_messages, read_to
 from opd_jax.data.rows import Row, is_published, read_rows
 from opd_jax.errors import UserError
 
-PROMPT_COLUMNS = ("messages", "conversations", "prompt", "question", "problem", "instruction", "turns")
+LIST_COLUMNS = ("messages", "conversations")
+PROMPT_COLUMNS = (*LIST_COLUMNS, "prompt", "question", "problem", "instruction", "turns")
 _REPLY_COLUMNS = ("completion", "response", "output")
 COMPLETION_COLUMNS = (*_REPLY_COLUMNS, "solution", "r1_solution_1", "answer")
 ANSWER_COLUMNS = ("final_answer", "answer", "answers", "ground_truth", "reward_model.ground_truth")
@@ -24,6 +25,7 @@ _UNREADABLE_COLUMNS = (
     *("choices", "options", "documents", "contexts", "chat_template_kwargs"),
     *("image", "images", "audio", "audios", "video", "videos"),
 )
+_OTHER_COLUMNS = {"instruction", "history", *_SYSTEM_COLUMNS, *_INPUT_COLUMNS, *_UNREADABLE_COLUMNS}
 _FEW_ROWS, _FEW_SHARE = 10, 0.05
 _QUOTED_CHARACTERS = 20  # shorter text may be found in a prompt by chance
 
@@ -103,7 +105,8 @@ def to_conversation(row: Row, reading: Reading, completed: bool = False, hidden:
     messages = read_messages(value, "user", row, column)
     taken = {name.lower() for name in (column, hidden, reading.completion_column, reading.answer_column)}
     others = row._replace(values={key: item for key, item in row.values.items() if key.strip().lower() not in taken})
-    if not Conversation(messages, row).sampled:  # a sample's messages are all that its model saw
+    says_more = any(key.strip().lower() in _OTHER_COLUMNS for key in others.values)
+    if says_more and not Conversation(messages, row).sampled:  # a sample's messages are all that its model saw
         messages = _with_other_columns(messages, others, column, reading)
     asks = [message for message in Conversation(messages, row).prompt if message["role"] == "user"]
     if not asks or not asks[-1]["content"].strip():
@@ -122,13 +125,16 @@ def to_conversation(row: Row, reading: Reading, completed: bool = False, hidden:
 
 
 def _prompt_column(row: Row, reading: Reading) -> str:
+    """A row without a conversation may have a prompt instead, but a blank prompt never passes the choice on."""
     names = [reading.column] if reading.column else PROMPT_COLUMNS
-    column = next((name for name in names if row.get(name) is not None), None)
-    if any(map(row.has, names)) and (column is None or row.get(column) == []):
-        raise BlankCell(f"{row.where} has no user message: its {next(filter(row.has, names))} is empty.")
-    if column is None:
+    present = [name for name in names if row.has(name)]
+    if not present:
         raise row.lacks(names, "data.column (or --column)")
-    return column if column.lower() not in PROMPT_COLUMNS else column.lower()
+    usable = (name for name in present if name not in LIST_COLUMNS or row.get(name) is not None)
+    column = next(usable, present[0])
+    if is_blank(row.get(column)):
+        raise BlankCell(f"{row.where} has no user message: its {column} is empty. data.column names another.")
+    return column.lower() if column.lower() in PROMPT_COLUMNS else column
 
 
 def _with_other_columns(messages: list[Message], row: Row, column: str, reading: Reading) -> list[Message]:
@@ -156,8 +162,9 @@ def _with_other_columns(messages: list[Message], row: Row, column: str, reading:
             f"if the prompt is whole without it, set data.column (or --column) to {column}."
         )
 
-    start = int(messages[0]["role"] == "system")
-    messages = [*messages[:start], *_history(row), *messages[start:]]
+    history, start = _history(row), int(messages[0]["role"] == "system")
+    if messages[start : start + len(history)] != history:
+        messages = [*messages[:start], *history, *messages[start:]]
     for name in _SYSTEM_COLUMNS:
         if is_blank(row.get(name)) or reading.system_prompt:
             continue
@@ -188,11 +195,8 @@ def _history(row: Row) -> list[Message]:
 
 
 def reply_column(row: Row, reading: Reading) -> str | None:
-    """A blank cell never passes the choice on to a column of another kind, as from a solution to a bare answer."""
-    if reading.completion_column:
-        return reading.completion_column if row.has(reading.completion_column) else None
-    filled = (name for name in _REPLY_COLUMNS if row.get(name) is not None)
-    return next(itertools.chain(filled, filter(row.has, COMPLETION_COLUMNS)), None)
+    """A blank cell never passes the choice on, as from a solution to a bare answer."""
+    return next(filter(row.has, [reading.completion_column] if reading.completion_column else COMPLETION_COLUMNS), None)
 
 
 def _reply(messages: list[Message], row: Row, others: Row, reading: Reading) -> list[Message]:

@@ -16,7 +16,7 @@ from opd_jax.data.batch import Ids
 from opd_jax.data.cache import Summary, Writer
 from opd_jax.data.cells import text_of
 from opd_jax.data.chat import Chat
-from opd_jax.data.conversations import PROMPT_COLUMNS, source_rows
+from opd_jax.data.conversations import COMPLETION_COLUMNS, PROMPT_COLUMNS, source_rows
 from opd_jax.data.folders import DOCUMENT_FORMATS, document_files, files_in
 from opd_jax.data.text_files import BLOCK_CHARACTERS, blocks, format_of
 from opd_jax.errors import UserError
@@ -32,7 +32,15 @@ def holds_documents(source: Source) -> bool:
     if source.text_column or text_files_of(source):
         return True
     first = next(source_rows(source))
-    return not source.column and first.has("text") and not first.column(*PROMPT_COLUMNS)
+    if source.column or not first.has("text") or first.column(*PROMPT_COLUMNS):
+        return False
+    reply = first.column(*COMPLETION_COLUMNS)
+    if reply and str(first.get(reply)).strip() not in str(first.get("text")):
+        raise UserError(
+            f"{first.where} has both text and {reply}. If text is the prompt, set data.column=text; "
+            "if it is a document, set data.text_column=text."
+        )
+    return True
 
 
 def text_files_of(source: Source) -> list[Path]:
@@ -58,9 +66,9 @@ def _documents(source: Source, files: list[Path]) -> Iterator[Document]:
         return
     column = source.text_column or "text"
     for row in source_rows(source):
-        if not row.has(column):
-            raise row.lacks([column], "data.text_column")
         value = row.get(column)
+        if value is None and (not row.has(column) or row.column(*PROMPT_COLUMNS)):
+            raise row.lacks([column], "data.text_column")
         yield functools.partial(_blocks_of, "" if value is None else text_of(value, row, column))
 
 

@@ -16,6 +16,7 @@ from opd_jax.data.batch import Episode
 from opd_jax.data.cache import Summary, Writer, pack_row, unpack_row
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import (
+    LIST_COLUMNS,
     Conversation,
     for_teacher,
     reply_column,
@@ -132,7 +133,7 @@ class Scan:
     def _check_reply_column(self, item: Conversation) -> None:
         """A row that lacks the solution that others have must not pass its bare answer off as one."""
         column = reply_column(item.row, self.reader.settings)
-        if not self.reader.imitates or not column or item.row.column("messages", "conversations"):
+        if not self.reader.imitates or not column or item.row.column(*LIST_COLUMNS):
             return
         self.reply_columns.setdefault(column == "answer", f"{item.row.where} has its reply in {column}")
         if len(self.reply_columns) > 1:

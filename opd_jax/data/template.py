@@ -76,8 +76,10 @@ class Template:
 
     def reply(self, messages: Sequence[Message], prompt: str) -> str:
         """What follows `prompt` when the last message is written to its end."""
-        reply, whole = messages[-1], self.render(messages, reply_due=False)
-        text = written(reply)
+        reply, text = messages[-1], written(messages[-1])
+        if reply.get("tool_calls") or reply.get("name"):  # its text is looked for below
+            self._check_forms(tuple(map(_form, messages)), False)
+        whole = self._render(messages, reply_due=False)
         if whole.startswith(prompt) and _holds(whole[len(prompt) :], text):
             return whole[len(prompt) :]
 

@@ -1,7 +1,7 @@
 """`opd score`: what the teacher makes of each token of the student's answers."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,42 +32,46 @@ def score(student: str | Path, teacher: str | Path, data: Data, **options: Any) 
 def scored_rows(student: str | Path, teacher: str | Path, data: Data, options: Inference) -> Iterator[dict[str, Any]]:
     if jax.process_count() > 1:
         raise UserError("Scoring runs on one host.")
-    items = [to_conversation(row, options) for row in given_rows(data, options)]
-    items = [to_conversation(item.row, options, completed=has_reply(item, options)) for item in items]
+
+    def items() -> Iterator[Conversation]:
+        """The data is read again for each pass, so that it is never all in memory."""
+        for row in given_rows(data, options):
+            item = to_conversation(row, options)
+            yield to_conversation(row, options, completed=True) if has_reply(item, options) else item
+
+    def bare() -> Iterator[Conversation]:
+        return itertools.filterfalse(_is_answered, items())
+
+    bare_count = sum(1 for _ in bare())  # a bad row is reported before a model is fetched
     stored = [resolve_for_inference(name, options) for name in (student, teacher)]
     chat, context = common_chat(stored[0], stored[1:], options.part(ChatFormat)), common_context(stored)
-    given = [_last_turn(item, chat) if _is_answered(item) else None for item in items]
-    length = 0
-    for item, episode in zip(items, given, strict=True):
-        if episode and not len(episode.completion):
-            raise UserError(f"{item.row.where} has an empty, unfinished reply, so there is nothing to score.")
-        if episode:
-            check_context(len(episode.prompt), len(episode.completion), context)
-            length = max(length, episode.columns)
-    bare = [item for item in items if not _is_answered(item)]
-    generator = Generator(bare, chat, options, context) if bare else None
+    length = max((_last_turn(item, chat, context).columns for item in filter(_is_answered, items())), default=0)
+    generator = Generator(bare(), chat, options, context) if bare_count else None
+    if generator:
+        length = max(length, generator.width + generator.sampling.max_new_tokens)
 
     ours, theirs = map(loader_for(stored, options).frozen, stored)
-    sampled = itertools.chain.from_iterable(
-        generator(ours, bare, lambda *both: list(zip(*both, strict=True))) if generator else []
-    )
-    pairs = (
-        pair
-        for item, episode in zip(items, given, strict=True)
-        for pair in ([(item, episode)] if episode else itertools.islice(sampled, options.samples))
-    )
-    length = max(length, generator.width + generator.sampling.max_new_tokens) if generator else length
+    sampled = itertools.chain.from_iterable(generator(ours, bare(), lambda _, episodes: episodes) if generator else [])
+
+    def episodes_of(item: Conversation) -> Iterable[Episode]:
+        return [_last_turn(item, chat, context)] if _is_answered(item) else itertools.islice(sampled, options.samples)
+
+    pairs = ((item, episode) for item in items() for episode in episodes_of(item))
     while chunk := list(itertools.islice(pairs, _ROWS_AT_ONCE)):
         results = compare(ours, theirs, [episode for _, episode in chunk], chat.vocabulary, length)
         for (item, episode), result in zip(chunk, results, strict=True):
             yield _row(item, episode, {name: values.tolist() for name, values in result.items()}, chat)
 
 
-def _last_turn(item: Conversation, chat: Chat) -> Episode:
+def _last_turn(item: Conversation, chat: Chat, context: int) -> Episode:
     try:
-        return chat.turn(item.messages, item.finished, item.sampled)
+        episode = chat.turn(item.messages, item.finished, item.sampled)
+        check_context(len(episode.prompt), len(episode.completion), context)
     except UserError as error:
         raise UserError(f"{item.row.where}: {error}") from error
+    if not len(episode.completion):
+        raise UserError(f"{item.row.where} has an empty, unfinished reply, so there is nothing to score.")
+    return episode
 
 
 def _is_answered(item: Conversation) -> bool:
