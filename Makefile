@@ -11,7 +11,7 @@ quickstart: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not reference"
 
-test-all: test $(VENV)/.installed-reference
+test-all: test $(VENV)/.installed-reference $(VENV)/gpu-compiler
 	$(PYTEST) --dist load -m "slow or reference"
 
 lint: $(VENV)/.installed-dev
@@ -25,6 +25,13 @@ bench: $(VENV)/.installed-reference
 bench-gpu: $(VENV)/.installed-reference $(VENV)/.installed-cuda
 	$(BIN)/python experiments/benchmark/attention_kernels.py
 	$(BIN)/python experiments/benchmark/compare.py --gpu $(ARGS)
+
+# XLA's GPU compiler alone, which needs no GPU. The plugin's version is JAX's.
+$(VENV)/gpu-compiler: $(VENV)/.installed-dev
+	rm -rf $@
+	jax=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)"); \
+	$(BIN)/python -m pip install -q --no-deps --target $@ \
+		jax-cuda12-pjrt==$$jax jax-cuda12-plugin==$$jax nvidia-cuda-nvcc-cu12 nvidia-cuda-runtime-cu12
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

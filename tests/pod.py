@@ -1,94 +1,70 @@
-"""Compiles the steps for real architectures from abstract shapes, on simulated devices. Prints JSON."""
+"""Builds a run's programs at full size, with no weights and no accelerator, and describes them in JSON."""
 
 import json
-import math
 import re
 import sys
-from collections import Counter
 
 import jax
-import numpy as np
-import optax
-from jax.sharding import NamedSharding, PartitionSpec
 
 import opd_jax
-from opd_jax.checkpoints.resolve import resolve_architecture
-from opd_jax.data.batch import empty_batch
-from opd_jax.models.model import Model
-from opd_jax.objectives.losses import Objective
-from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.devices import assuming
-from opd_jax.parallel.mesh import ROW_AXES, make_mesh, row_shards, sharding
-from opd_jax.rollouts.decode import Queue, decode, start_decoding
-from opd_jax.teachers.local import Scores, _score
-from opd_jax.training.optimizer import _apply
-from opd_jax.training.update import accumulate_gradients
+from opd_jax.parallel.mesh import make_mesh
+from opd_jax.studies.compiler import absent_devices
+from opd_jax.studies.plan import read_roles
+from opd_jax.studies.programs import sampling_programs, updating_programs
+from opd_jax.training.costs import abstract_cast
+
+MOVES_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier", "while")
 
 
-def steps(config, plan, attention):
-    """Each step, traced for the shapes that `plan` chose."""
-    mesh = make_mesh(plan.mesh.data, plan.mesh.fsdp, plan.mesh.tensor)
+def cast_on(devices, config, plan):
+    return abstract_cast(config, read_roles(config), make_mesh(**plan.mesh.model_dump(), devices=devices))
 
-    def model(name, storage):
-        empty = Model({}, resolve_architecture(name), None, config.dtype, mesh, attention)
-        return empty.with_weights(empty.shapes(storage))
 
-    def like(tree, *axes):
-        where = NamedSharding(mesh, PartitionSpec(*axes))
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
-
-    student, teacher = model(config.student.model, "float32"), model(config.teacher.model, config.dtype)
-    rows = student.architecture.vocab_rows
-    vocabulary, weights = Vocabulary(rows - 200, rows, (1, 2)), student.weights
-    batch = like(empty_batch(row_shards(mesh), plan.row_length), ROW_AXES)
-    hidden, logprobs = like(_score.eval_shape(teacher, batch, 1.0, vocabulary, True), ROW_AXES)
-    moments = optax.ScaleByAdamState(like(np.int32(0)), weights, weights)
-
-    column = np.zeros(config.batch.prompts * config.batch.samples_per_prompt, np.int32)
-    prompts = np.zeros((len(column), config.data.max_prompt_tokens), np.int32)
-    queue = like(Queue(prompts, column, column > 0, column, column), ROW_AXES)
-    settings = config.sampling.model_copy(update={"slots": plan.slots})
-    copy = student.with_weights(student.shapes(config.dtype, ROW_AXES))
-    state = start_decoding.eval_shape(copy, queue, settings)
-    caches = jax.tree.map(
-        lambda x: x.update(sharding=sharding(mesh, (None, "rows", "heads"), x.shape)), (state.prefilled, state.cache)
-    )
-    state = like(state, ROW_AXES)._replace(prefilled=caches[0], cache=caches[1])
-    scores = Scores(hidden, teacher.head, logprobs)
-    replicated = [
-        name for each in (student, teacher) for name, x in each.weights.items() if x.sharding.is_fully_replicated
-    ]
-    return replicated, {
-        "decode": decode.trace(state, copy, queue, jax.random.key(0), vocabulary, settings),
-        "score": _score.trace(teacher, batch, 1.0, vocabulary, True),
-        "update": accumulate_gradients.trace(
-            weights, student, batch, scores, Objective(), vocabulary, remat=config.remat
-        ),
-        "apply": _apply.trace(weights, moments, weights, 1.0, 1.0, student.replace(weights={}), config.optimizer),
+def describe(compiled):
+    """The loops, the kernels, and the shape of every result that is written to memory."""
+    text = compiled.as_text()
+    fused = set(re.findall(r" fusion\(.*calls=%([\w.\-]+)", text))
+    written, inside = set(), ""
+    for line in text.splitlines():
+        if header := re.match(r"(?:ENTRY )?%([\w.\-]+) \(", line):
+            inside = header[1]
+        found = re.match(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\(", line)
+        if found and inside not in fused and found[3] not in MOVES_NOTHING:
+            for sizes in re.findall(r"\w\[([\d,]+)\]", found[2]):
+                written.add(("scatter" in found[1], *map(int, sizes.split(","))))
+    loops = [line for line in text.splitlines() if " while(" in line]
+    return {
+        "open_loops": sum("known_trip_count" not in line for line in loops),
+        "branches": text.count(" conditional("),
+        "attention_calls": len(re.findall(r"custom-call\(.*paged_attention", text)),
+        "written": [{"in_place": scatter, "shape": shape} for scatter, *shape in written],
+        "temporaries": compiled.memory_analysis().temp_size_in_bytes,
     }
 
 
-def main(platform, devices, overrides):
-    config = opd_jax.load_config("distill", json.loads(overrides))
-    plan = opd_jax.plan(config, devices)
+def compile_sampler(config, plan, names):
+    with absent_devices(plan.kind, plan.chips) as devices:
+        programs = sampling_programs(config, cast_on(devices, config, plan), plan.sampler.shape)
+        return {name: describe(programs[name].lower().compile()) for name in names}
+
+
+def lower_for_tpu(config, plan):
     jax.config.update("jax_num_cpu_devices", plan.chips)
-    result = {"plan": plan.memory, "peak": plan.peak, "length": plan.row_length}
-    with assuming("tpu" if platform == "tpu" else "gpu"):
-        result["replicated"], traced = steps(config, plan, "splash" if platform == "tpu" else "blockwise")
-        for name, step in traced.items():
-            lowered = step.lower(lowering_platforms=(platform,))
-            result[name] = {"kernels": Counter(re.findall(r"tpu_custom_call|ragged_dot", lowered.as_text()))}
-            if platform == "cpu":
-                compiled = lowered.compile()
-                memory, text = compiled.memory_analysis(), compiled.as_text()
-                shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(r"f32\[([\d,]+)\]", text)}
-                result[name] |= {
-                    "arguments": memory.argument_size_in_bytes,
-                    "temporaries": memory.temp_size_in_bytes,
-                    "shapes": sorted(shapes, key=math.prod, reverse=True),
-                    "gathered": re.findall(r"= f32\[([\d,]+)\]\S* all-gather", text),
-                }
-    print(json.dumps(result))
+    with assuming("tpu"):
+        cast = cast_on(jax.devices(), config, plan)
+        programs = sampling_programs(config, cast, plan.sampler.shape) | updating_programs(
+            config, cast, plan.row_length
+        )
+        texts = {name: program.lower(lowering_platforms=("tpu",)).as_text() for name, program in programs.items()}
+    return {name: sorted(set(re.findall(r"tpu_custom_call|ragged_dot", text))) for name, text in texts.items()}
+
+
+def main(devices, overrides, *names):
+    config = opd_jax.load_config("reasoning", json.loads(overrides))
+    plan = opd_jax.plan(config, devices)
+    result = compile_sampler(config, plan, names) if names else lower_for_tpu(config, plan)
+    print(json.dumps(result | {"shape": plan.sampler.shape._asdict()}))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve
 from opd_jax.config import MeshShape, Sampling
 from opd_jax.models.feed import micro_batches
-from opd_jax.models.placement import choose_shape
-from opd_jax.objectives.losses import Objective
+from opd_jax.models.placement import mesh_shapes
+from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import devices, hosts, products
 from opd_jax.parallel.mesh import make_mesh
 from opd_jax.rollouts.sampler import Sampler
@@ -28,13 +28,14 @@ from opd_jax.training.update import accumulate_gradients, zero_gradients
 def test_kernels_give_the_blockwise_gradients(student, teacher, kernel):
     """Splash runs in Pallas's interpreter. For cuDNN, XLA's attention stands in behind the same call."""
     episodes = random_episodes(0, groups=2, longest=250)
+    objective = Objective.of("sampled_reverse_kl", discount=0.5)
 
     def gradients(attention):
         ours, theirs = (tiny.load(model).replace(attention=attention) for model in (student, teacher))
         total = zero_gradients(ours)
         for batch, *_ in micro_batches(episodes, [ours, theirs], 512, 512, [0.01] * len(episodes)):
-            scores = score_batch(theirs, batch, VOCABULARY)
-            total, _ = accumulate_gradients(total, ours, batch, scores, Objective(discount=0.5), VOCABULARY)
+            scores = score_batch(theirs, batch)
+            total, _ = accumulate_gradients(total, ours, batch, scores, objective, VOCABULARY)
         return total
 
     assert_close(gradients(kernel), gradients("blockwise"))
@@ -45,7 +46,7 @@ def test_kernels_give_the_blockwise_gradients(student, teacher, kernel):
 def test_each_devices_bfloat16_path_is_close_to_float32(student, teacher, monkeypatch, platform, has_bfloat16):
     def gradients(dtype):
         models = tiny.load(student, dtype), Loader(make_mesh(), dtype).frozen(resolve(teacher))
-        return gradients_of(*models, random_episodes(0), Objective("reverse_kl"), length=1024)[1]
+        return gradients_of(*models, random_episodes(0), Objective.of("reverse_kl"), length=1024)[1]
 
     expected = gradients("float32")
     monkeypatch.setattr(products, "_cpu_multiplies_bfloat16", lambda: has_bfloat16)
@@ -61,20 +62,19 @@ def test_each_devices_bfloat16_path_is_close_to_float32(student, teacher, monkey
 
 
 @pytest.mark.parametrize(
-    ("given", "devices", "device_bytes", "expected"),
+    ("given", "devices", "expected"),
     [
-        ({}, 8, 1e9, (1, 8, 1)),
-        ({}, 8, 1e5, (1, 4, 2)),
-        ({}, 128, 1e9, (4, 32, 1)),
-        ({}, 6, 1e9, (3, 2, 1)),
-        ({"data": 2}, 8, 1e9, (2, 4, 1)),
-        ({"fsdp": 2}, 8, 1e9, (4, 2, 1)),
-        ({"data": 2, "fsdp": 2}, 8, 1e9, (2, 2, 2)),
-        ({"data": 1, "fsdp": 1, "tensor": 1}, 8, 1e9, (1, 1, 1)),
+        ({}, 8, (1, 8, 1)),
+        ({}, 128, (4, 32, 1)),
+        ({}, 6, (3, 2, 1)),
+        ({"data": 2}, 8, (2, 4, 1)),
+        ({"fsdp": 2}, 8, (4, 2, 1)),
+        ({"data": 2, "fsdp": 2}, 8, (2, 2, 2)),
+        ({"data": 1, "fsdp": 1, "tensor": 1}, 8, (1, 1, 1)),
     ],
 )
-def test_the_default_mesh(student, given, devices, device_bytes, expected):
-    shape = choose_shape(MeshShape(**given), devices, device_bytes, [tiny.load(student).architecture])
+def test_the_default_mesh(student, given, devices, expected):
+    shape = mesh_shapes(MeshShape(**given), devices, [tiny.load(student).architecture])[0]
     assert (shape.data, shape.fsdp, shape.tensor) == expected
 
 

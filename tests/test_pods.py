@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,10 @@ from pathlib import Path
 import pytest
 
 import opd_jax
+from experiments.benchmark.random_models import QWEN3_8B
 from opd_jax.cli import main
+from opd_jax.parallel.chips import CHIPS
+from opd_jax.studies.compiler import ENVIRONMENT
 
 LONG = {"batch.prompts": 512, "sampling.max_new_tokens": 16384 - 1024, "remat": True}
 
@@ -21,73 +25,145 @@ def pair(public_data, student="Qwen3-8B", teacher="Qwen3-32B"):
     }
 
 
-def build(platform, settings):
-    command = [sys.executable, Path(__file__).with_name("pod.py"), platform, "v5p:64", json.dumps(LONG | settings)]
-    result = subprocess.run(command, capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def qwen3_8b(tmp_path_factory):
+    folders = {role: tmp_path_factory.mktemp(role) for role in ("student", "teacher")}
+    for folder in folders.values():
+        (folder / "config.json").write_text(json.dumps(QWEN3_8B | {"max_position_embeddings": 32768}))
+    return {f"{role}.model": str(folder) for role, folder in folders.items()}
+
+
+@pytest.fixture
+def gpu_compiler(monkeypatch):
+    """It lies outside the environment, so that the other tests' JAX never looks for a GPU."""
+    folder = Path(sys.prefix, "gpu-compiler")
+    if not folder.exists():
+        pytest.skip("`make test-all` installs XLA's GPU compiler")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(folder)
+
+
+def build(devices, settings, *programs):
+    command = [sys.executable, Path(__file__).with_name("pod.py"), devices, json.dumps(settings), *programs]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT)
     assert result.returncode == 0, result.stderr
     assert "Involuntary full rematerialization" not in result.stderr
     return json.loads(result.stdout)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("more", [{}, {"mesh.tensor": 4}], ids=["fsdp", "fsdp-and-tensor"])
-def test_the_real_steps_compile_on_64_devices_as_planned(public_data, more):
-    built = build("cpu", pair(public_data) | more | {"dtype": "float32"})
-    plan, length, vocabulary = built["plan"], built["length"], 151936
-    assert length == 16384
-    assert all("norm" in name for name in built["replicated"])
-    for step in ("decode", "score", "update", "apply"):
-        for shape in built[step]["shapes"]:
-            assert sum(size >= length and size != 25600 for size in shape) < 2, (step, shape)  # the 32B's MLP width
-            assert math.prod(shape) < length * vocabulary or step == "decode", (step, shape)
-    assert all(math.prod(map(int, shape.split(","))) < 1 << 21 for shape in built["decode"]["gathered"]), "weights"
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_an_h100s_tick_has_no_inner_loop_and_copies_neither_weights_nor_pool(gpu_compiler, qwen3_8b, dtype):
+    built = build("h100:8", qwen3_8b | {"sampling.cache_dtype": dtype}, "decode")
+    tick, shape = built["decode"], built["shape"]
+    assert shape["table"] * shape["page"] >= 1024 + 16384
+    assert (tick["open_loops"], tick["branches"]) == (1, 0)  # the loop over ticks is the one wait for the host
+    assert tick["attention_calls"] == 36
+    pool, smallest_matrix = shape["pages"] * shape["page"] * 128, 4096 * 1024 // shape["tensor"]
+    assert any(math.prod(result["shape"]) == pool for result in tick["written"])
+    for result in tick["written"]:
+        size = math.prod(result["shape"])
+        assert size < pool or result["in_place"], result
+        assert size < smallest_matrix or 4096 not in result["shape"] or shape["slots"] in result["shape"], result
+    assert tick["temporaries"] < pool
 
-    state = plan["weights"] + plan["gradients"] + plan["optimizer"]
-    assert built["apply"]["arguments"] == pytest.approx(state, rel=0.02)
-    assert built["score"]["arguments"] == pytest.approx(plan["teacher"], rel=0.02)
-    assert built["decode"]["arguments"] == pytest.approx(plan["sampler"] + plan["cache"], rel=0.02)
 
-    resident = built["apply"]["arguments"] + built["score"]["arguments"]
-    sampling = resident + built["decode"]["arguments"] + built["decode"]["temporaries"]
-    updating = resident + max(built[step]["temporaries"] for step in ("score", "update", "apply"))
-    assert state + plan["teacher"] + plan["activations"] == pytest.approx(updating, rel=0.2)
-    assert built["peak"] == pytest.approx(max(sampling, updating), rel=0.2)
+@pytest.mark.slow
+def test_the_plans_memory_is_the_h100_compilers(gpu_compiler, qwen3_8b):
+    plan = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b), "h100:8", compile=True)
+    assert plan.fits
+    assert plan.as_dict()["compiled_peak_bytes"] == pytest.approx(plan.peak, rel=0.02)
+    for phase, parts in plan.passing.items():
+        assert sum((plan.resident | parts).values()) == pytest.approx(plan.compiled[phase], rel=0.1), phase
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_the_steps_lower_for_tpu(qwen3_8b, dtype):
+    built = build("v6e:8", qwen3_8b | {"sampling.cache_dtype": dtype})
+    assert built["decode"] == built["update"] == ["tpu_custom_call"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("platform", "student", "teacher"),
-    [
-        ("tpu", "Qwen3-8B", "Qwen3-32B"),
-        ("cuda", "Qwen3-0.6B", "Qwen3-8B"),
-        ("tpu", "Qwen3-30B-A3B", "Qwen3-235B-A22B-Instruct-2507"),
-        ("tpu", "Qwen3.5-9B", "Qwen3.5-9B"),
-    ],
+    ("student", "teacher"), [("Qwen3-30B-A3B", "Qwen3-235B-A22B-Instruct-2507"), ("Qwen3.5-9B", "Qwen3.5-9B")]
 )
-def test_the_real_steps_lower_for_accelerators(public_data, platform, student, teacher):
-    built = build(platform, pair(public_data, student, teacher))
-    assert ("tpu_custom_call" in built["update"]["kernels"]) == (platform == "tpu")
-    assert ("ragged_dot" in built["update"]["kernels"]) == ("A3B" in student)
+def test_experts_and_hybrids_lower_for_tpu(public_data, student, teacher):
+    built = build("v5p:64", pair(public_data, student, teacher))
+    for step in ("decode", "update"):
+        assert "tpu_custom_call" in built[step]
+        assert ("ragged_dot" in built[step]) == ("A3B" in student)
 
 
-@pytest.mark.parametrize("devices", ["v5e:256", "v6e:64", "h100:8", "v5e:4"])
-def test_following_the_plans_advice_makes_the_run_fit(public_data, devices):
-    settings = pair(public_data) | LONG | {"remat": False}
-    plan = opd_jax.plan(opd_jax.load_config("distill", settings), devices)
-    assert not plan.fits
-    for change in plan.advice:
+@pytest.mark.parametrize("devices", ["h100:8", "h100:64", "v5p:64", "v6e:8"])
+def test_the_posts_step_is_planned_near_its_floor(qwen3_8b, devices):
+    plan = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b), devices)
+    chip = CHIPS[plan.kind]
+    cache_bytes = 2048 * 16384 * (1024 + 16384 / 2) * 36 * 2 * 8 * 128 * 2
+    floor = (cache_bytes / chip.bandwidth + 2.79e18 / chip.flops) / plan.chips
+    assert plan.fits
+    assert floor < sum(plan.seconds.values()) < 1.35 * floor
+
+    halved = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b | {"sampling.cache_dtype": "int8"}), devices)
+    assert halved.seconds["sample"] < 0.62 * plan.seconds["sample"]
+
+
+def following(advice, settings, devices):
+    for change in advice:
         if change.startswith("--devices"):
             devices = change.split()[1]
         else:
             key, value = change.removeprefix("--config.").split("=")
-            settings[key] = value
-    assert opd_jax.plan(opd_jax.load_config("distill", settings), devices).fits
+            settings = settings | {key: value}
+    return opd_jax.plan(opd_jax.load_config("distill", settings), devices)
 
 
-def test_plan_prints_the_count_of_chips_and_the_cost(teacher, capsys):
+@pytest.mark.parametrize("devices", ["v5e:256", "v6e:64", "h100:8", "v5e:4"])
+def test_following_the_plans_advice_makes_the_run_fit(public_data, devices):
+    settings = pair(public_data) | LONG | {"remat": False, "mesh.tensor": 1}
+    plan = opd_jax.plan(opd_jax.load_config("distill", settings), devices)
+    assert not plan.fits
+    assert following(plan.advice, settings, devices).fits
+
+
+def test_lora_is_advised_where_it_saves_buying_chips(qwen3_8b):
+    plan = opd_jax.plan(opd_jax.load_config("distill", qwen3_8b), "h200:1")
+    assert not plan.fits
+    assert "--config.lora.rank=32" in str(plan)
+    with_lora = following(plan.lora_advice, qwen3_8b, "h200:1")
+    assert (with_lora.fits, with_lora.chips) == (True, 1)
+
+
+def test_a_plan_with_too_little_to_spare_does_not_fit(qwen3_8b, monkeypatch):
+    config = opd_jax.load_config("sft", {"student.model": qwen3_8b["student.model"], "mesh.tensor": 1, "remat": True})
+    peak = opd_jax.plan(config, "h100:8").peak
+    for spare, fits in ((1.02, False), (1.2, True)):
+        monkeypatch.setitem(CHIPS, "h100", CHIPS["h100"]._replace(memory=peak * spare))
+        assert opd_jax.plan(config, "h100:8").fits == fits
+
+
+def test_the_plan_counts_the_optimizers_state_and_a_following_teacher(qwen3_8b):
+    def resident(settings):
+        return opd_jax.plan(opd_jax.load_config("distill", qwen3_8b | settings), "h200:8").resident
+
+    adamw = resident({})
+    assert adamw["optimizer"] == pytest.approx(2 * adamw["weights"], rel=0.01)
+    assert adamw["teacher"] == pytest.approx(adamw["weights"] / 2, rel=0.01)
+    assert resident({"optimizer.name": "adafactor"})["optimizer"] < 0.01 * adamw["weights"]
+    assert resident({"teacher.ema": 0.9})["teacher"] == adamw["weights"]
+
+
+def test_plan_prints_and_writes_the_cost_and_fails_if_it_does_not_fit(teacher, qwen3_8b, capsys, tmp_path):
     flags = [f"--config.student.model={teacher}", f"--config.teacher.model={teacher}", "--config.lora.rank=4"]
     assert main(["plan", "--config", "distill", "--devices", "v5p:32", *flags]) == 0
     text = capsys.readouterr().out
     assert text.startswith("32 v5p chips as data 1 x fsdp 32 x tensor 1")
     assert text.endswith("It fits.\n")
     assert main(["plan", "--config", "distill", "--devices", "v5p-64", *flags]) == 1
+
+    flags = [f"--config.{key}={value}" for key, value in qwen3_8b.items()]
+    assert main(["plan", "--config", "reasoning", "--devices", "v5e:4", "--out", str(tmp_path / "p.json"), *flags]) == 1
+    written = json.loads((tmp_path / "p.json").read_text())
+    assert not written["fits"]
+    assert written["peak_bytes"] == sum(written["memory"].values()) > written["device_bytes"] == 16 << 30
+    assert set(written["seconds"]) == {"sample", "score", "update"}

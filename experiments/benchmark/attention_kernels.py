@@ -10,12 +10,12 @@ from with_opd import best_seconds
 
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.models.attention import PackedRows
-from opd_jax.models.kernels import KernelRows, best_kernel
+from opd_jax.models.kernels import KernelRows, best_kernels
 
 
 def main(kernel: str = "", length: str = "4096") -> None:
     spec = read_architecture(normalise_config(QWEN3_0_6B))
-    kernel, columns = kernel or best_kernel([spec], "bfloat16"), np.arange(int(length))
+    kernel, columns = kernel or best_kernels([spec], "bfloat16")[0], np.arange(int(length))
     if kernel == "blockwise":
         sys.exit("This device has no attention kernel of its own to check.")
     segments = jnp.where(jnp.array([columns >= 0, (columns > 7) & (columns < len(columns) - 50)]), 0, -1)
@@ -27,7 +27,7 @@ def main(kernel: str = "", length: str = "4096") -> None:
     ]
 
     def both_passes(rows, *arrays):
-        output, backward = jax.vjp(lambda *x: rows.attend(*x, None, 0)[0] * (segments >= 0)[..., None, None], *arrays)
+        output, backward = jax.vjp(lambda *x: rows.attend(*x, None)[0] * (segments >= 0)[..., None, None], *arrays)
         return output, *backward(output)
 
     contexts = {"blockwise": PackedRows.of(segments, jnp.full_like(segments, -1)), kernel: KernelRows(segments, kernel)}

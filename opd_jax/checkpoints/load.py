@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from opd_jax.checkpoints.resolve import StoredModel
 from opd_jax.config import MeshShape
 from opd_jax.models.architecture import Lora
-from opd_jax.models.kernels import best_kernel
+from opd_jax.models.kernels import best_kernels
 from opd_jax.models.model import Model, Weights, add_adapter, is_adapter, merge_adapter
 from opd_jax.models.placement import mesh_for
 
@@ -17,16 +17,15 @@ from opd_jax.models.placement import mesh_for
 class Loader:
     """Frozen weights are stored in the computation dtype, and once however many models stand on them."""
 
-    def __init__(self, mesh: Mesh, dtype: str, attention: str = "blockwise"):
-        self.mesh, self.dtype, self.attention = mesh, dtype, attention
+    def __init__(self, mesh: Mesh, dtype: str, attention: str = "blockwise", decoding: str = "plain"):
+        self.mesh, self.dtype, self.attention, self.decoding = mesh, dtype, attention, decoding
         self._frozen: dict[str, Weights] = {}
 
     @classmethod
     def suited_to(cls, models: Sequence[StoredModel], shape: MeshShape, dtype: str, attention: str = "auto") -> Self:
-        """With the mesh and attention kernel that fit these models, of which the first is the one that samples."""
+        """With the mesh and attention kernels that fit these models."""
         architectures = [model.architecture for model in models]
-        kernel = best_kernel(architectures, dtype) if attention == "auto" else attention
-        return cls(mesh_for(architectures, shape), dtype, kernel)
+        return cls(mesh_for(architectures, shape), dtype, *best_kernels(architectures, dtype, attention))
 
     def frozen(self, stored: StoredModel) -> Model:
         """A model that will not be trained."""
@@ -54,7 +53,7 @@ class Loader:
         return stored.read({name: shape for name, shape in shapes.items() if is_adapter(name)})
 
     def _empty(self, stored: StoredModel) -> Model:
-        return Model({}, stored.architecture, None, self.dtype, self.mesh, self.attention)
+        return Model({}, stored.architecture, None, self.dtype, self.mesh, self.attention, self.decoding)
 
     def _on_frozen(self, base: StoredModel, stored: StoredModel) -> Model:
         if base.name not in self._frozen:

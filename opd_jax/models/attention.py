@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from opd_jax.models.layers import COSTLY, Heads, Index, Memoryless, Positions
+from opd_jax.models.layers import COSTLY, Heads, Memoryless, Positions
 from opd_jax.parallel.devices import tiles
 from opd_jax.parallel.products import product
 
@@ -34,8 +34,10 @@ def _product(equation: str, left: Array, right: Array) -> Array:
     return product(equation, left, right, right.dtype.name)
 
 
-def _logits(queries: Queries, keys: Keys, visible: Visible) -> Float32[Array, "rows kv_heads queries keys"]:
-    logits = _product("rhqd,rhkd->rhqk", queries, keys) * queries.shape[-1] ** -0.5
+def _logits(
+    queries: Queries, keys: Keys, visible: Visible, scale: float | None = None
+) -> Float32[Array, "rows kv_heads queries keys"]:
+    logits = _product("rhqd,rhkd->rhqk", queries, keys) * (scale or queries.shape[-1] ** -0.5)
     visible = jnp.tile(visible, (1, queries.shape[2] // visible.shape[1], 1))
     return jnp.where(visible[:, None], logits, _HIDDEN)
 
@@ -52,8 +54,10 @@ class RunningSoftmax(NamedTuple):
         column = jnp.zeros((*queries.shape[:-1], 1))
         return cls(column + _HIDDEN, column, jnp.zeros(queries.shape))
 
-    def add(self, queries: Queries, keys: Keys, values: Keys, visible: Visible) -> "RunningSoftmax":
-        logits = _logits(queries, keys, visible)
+    def add(
+        self, queries: Queries, keys: Keys, values: Keys, visible: Visible, scale: float | None = None
+    ) -> "RunningSoftmax":
+        logits = _logits(queries, keys, visible, scale)
         peak = jnp.maximum(self.peak, logits.max(-1, keepdims=True))
         weights, decay = jnp.exp(logits - peak), jnp.exp(self.peak - peak)
         weighted = _product("rhqk,rhkd->rhqd", weights, values)
@@ -96,9 +100,7 @@ class PackedRows(Memoryless):
         keys, prefix = self.segments[key_block][:, None], self.prefixes[query_block][..., None]
         return causal & ((self.segments[query_block][..., None] == keys) | ((prefix == keys) & (prefix >= 0)))
 
-    def attend(
-        self, queries: Heads, keys: Heads, values: Heads, positions: Positions, layer: Index
-    ) -> tuple[Heads, Self]:
+    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]:
         blocks, rows, block = self.segments.shape
 
         def split(x: Heads) -> Blocked:

@@ -1,7 +1,8 @@
 """The one decoder of every family: an embedding, a block of layers repeated under a scan, and a norm."""
 
+from collections.abc import Sequence
+
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
 
@@ -12,8 +13,8 @@ from opd_jax.models.layers import (
     MLP,
     AnyContext,
     Blueprint,
+    Context,
     Hidden,
-    Index,
     Positions,
     RMSNorm,
     SelfAttention,
@@ -22,6 +23,8 @@ from opd_jax.models.layers import (
 from opd_jax.models.recurrence import GatedDeltaNet
 from opd_jax.parallel.mesh import constrain
 from opd_jax.parallel.storage import activation_dtype, rounded, to_storage
+
+Tokens = Int[Array, "rows length"]
 
 
 class Layer(nnx.Module):
@@ -35,10 +38,10 @@ class Layer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(plan.stacked((width,)), plan)
         self.mlp = MixtureOfExperts(plan) if plan.architecture.experts else MLP(plan)
 
-    def __call__(self, x: Hidden, positions: Positions, context: AnyContext, index: Index) -> tuple[Hidden, AnyContext]:
+    def __call__(self, x: Hidden, positions: Positions, context: AnyContext) -> tuple[Hidden, AnyContext]:
         mix = self.self_attn if self.kind == FULL else self.linear_attn
         # Between the products, the tokens of a row are split over the tensor axis; within them, they are not.
-        mixed, context = mix(constrain(self.input_layernorm(x), "rows"), positions, context, index)
+        mixed, context = mix(constrain(self.input_layernorm(x), "rows"), positions, context)
         x = constrain(x + constrain(mixed, "rows"), "rows", "tokens")
         changed = self.mlp(constrain(self.post_attention_layernorm(x), "rows"))
         return constrain(x + constrain(changed, "rows"), "rows", "tokens"), context
@@ -60,24 +63,37 @@ class Decoder(nnx.Module):
         if not self.spec.tied_head:
             self.lm_head = TokenTable(plan)
 
-    def __call__(
-        self, tokens: Int[Array, "rows length"], positions: Positions, context: AnyContext, remat: bool
-    ) -> tuple[Hidden, AnyContext]:
+    def __call__(self, tokens: Tokens, positions: Positions, rows: Context, remat: bool) -> Hidden:
+        """Whole sequences, in packed rows."""
         kinds = self.spec.block
         kept = None if remat else jax.checkpoint_policies.save_only_these_names(COSTLY)
         # The scan alone keeps XLA from merging a lone layer's two passes.
         run_layer = jax.checkpoint(Layer.__call__, prevent_cse=len(kinds) > 1 or self.spec.repeats == 1, policy=kept)
 
-        def run_block(
-            carry: tuple[Hidden, AnyContext], each: tuple[nnx.Dict, Index]
-        ) -> tuple[tuple[Hidden, AnyContext], None]:
-            (x, context), (block, repeat) = carry, each
-            for place, kind in enumerate(kinds):
-                index = repeat * kinds.count(kind) + kinds[:place].count(kind)
-                x, context = run_layer(block[str(place)], x, positions, context, index)
-            return (x, context), None
+        def run_block(x: Hidden, block: nnx.Dict) -> tuple[Hidden, None]:
+            for place in range(len(kinds)):
+                x, _ = run_layer(block[str(place)], x, positions, rows)
+            return x, None
 
+        x, _ = jax.lax.scan(run_block, self._embed(tokens), jax.tree.map(to_storage, self.block))
+        return constrain(self.norm(x), "rows")
+
+    def extend(
+        self, tokens: Tokens, positions: Positions, caches: Sequence[AnyContext]
+    ) -> tuple[Hidden, list[AnyContext]]:
+        """The next tokens of cached sequences. A scan would copy each layer's weights, so the block is all layers."""
+        assert self.spec.repeats == 1
+
+        @jax.jit  # so that equal layers are traced once
+        def run_layer(layer: Layer, x: Hidden, cache: AnyContext) -> tuple[Hidden, AnyContext]:
+            return jax.tree.map(lambda stack: stack[0], layer)(x, positions, cache)
+
+        x, updated = self._embed(tokens), []
+        for place, cache in enumerate(caches):
+            x, cache = run_layer(self.block[str(place)], x, cache)
+            updated.append(cache)
+        return self.norm(x), updated
+
+    def _embed(self, tokens: Tokens) -> Hidden:
         x = rounded(self.embed_tokens.weight[...][tokens], self.dtype, activation_dtype(self.dtype))
-        repeats = (jax.tree.map(to_storage, self.block), jnp.arange(self.spec.repeats))
-        (x, context), _ = jax.lax.scan(run_block, (constrain(x, "rows", "tokens"), context), repeats)
-        return constrain(self.norm(x), "rows"), context
+        return constrain(x, "rows", "tokens")

@@ -1,5 +1,7 @@
 """A mixture of experts. Tokens are sorted by expert and multiplied in groups, so no token is dropped or padded."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -37,9 +39,7 @@ class MixtureOfExperts(nnx.Module):
             order = jnp.argsort(chosen.ravel())
             counts = jnp.bincount(chosen.ravel(), length=self.sizes.total)
             tokens = x.reshape(-1, x.shape[-1])[order // self.sizes.active]
-            outputs = nnx.merge(graph, params)(
-                tokens, lambda x, weight, dtype: grouped_product(x, weight, counts, dtype)
-            )
+            outputs = nnx.merge(graph, params)(tokens, functools.partial(grouped_product, counts=counts))
             mixed = (outputs[jnp.argsort(order)].reshape(*chosen.shape, -1) * shares[..., None]).sum(-2)
             return (jax.lax.psum(mixed, sliced_over) if sliced_over else mixed).astype(x.dtype)
 

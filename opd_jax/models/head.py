@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from opd_jax.data.batch import Inputs
 from opd_jax.models.attention import PackedRows
 from opd_jax.models.kernels import KernelRows
-from opd_jax.models.layers import Hidden
+from opd_jax.models.layers import Context, Hidden
 from opd_jax.models.model import Model
 from opd_jax.objectives.divergences import LogProbs
 from opd_jax.objectives.vocabulary import Vocabulary
@@ -21,11 +21,12 @@ from opd_jax.parallel.products import project
 
 
 def hidden_states(model: Model, inputs: Inputs, remat: bool = False) -> Hidden:
-    blockwise = model.attention == "blockwise"
-    rows = (
-        PackedRows.of(inputs.segments, inputs.prefixes) if blockwise else KernelRows(inputs.segments, model.attention)
-    )
-    return model(inputs.tokens, inputs.positions, rows, remat)[0]
+    rows: Context
+    if model.attention == "blockwise":
+        rows = PackedRows.of(inputs.segments, inputs.prefixes)
+    else:
+        rows = KernelRows(inputs.segments, model.attention)
+    return model.decoder(inputs.tokens, inputs.positions, rows, remat)
 
 
 def head_logprobs(
@@ -44,7 +45,7 @@ def map_chunks(
     """Applies `function` to chunks of the masked-in positions of `inputs`, a pytree of "rows length ..." arrays.
 
     It returns a part to be summed over all chunks, and outputs for each position, which are zero where masked out.
-    The last chunk is filled up with zeros. Each row shard loops on its own.
+    Chunks are filled up with zeros.
     """
 
     def run_shard(inputs: Any, mask: Array) -> tuple[Any, Any]:
@@ -63,10 +64,11 @@ def map_chunks(
             jax.tree.map(jnp.zeros_like, part),
             jax.tree.map(lambda x: jnp.zeros((mask.size, *x.shape[1:]), x.dtype), new),
         )
-        total, outputs = jax.lax.fori_loop(0, -(-mask.sum() // size), step, start)
-        return jax.tree.map(lambda x: x[None], total), jax.tree.map(
-            lambda x: x.reshape(*mask.shape, *x.shape[1:]), outputs
-        )
+        # XLA may put collectives in the loop, so every shard takes as many turns as the fullest.
+        chunks = jax.lax.pmax(-(-mask.sum() // size), ROW_AXES)
+        total, outputs = jax.lax.fori_loop(0, chunks, step, start)
+        total = jax.tree.map(lambda x: x[None], total)
+        return total, jax.tree.map(lambda x: x.reshape(*mask.shape, *x.shape[1:]), outputs)
 
     rows = PartitionSpec(ROW_AXES)
     totals, outputs = jax.shard_map(

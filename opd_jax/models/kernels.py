@@ -13,22 +13,22 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Int
 
 from opd_jax.models.architecture import Architecture
-from opd_jax.models.layers import COSTLY, Heads, Index, Memoryless, Positions
-from opd_jax.parallel.devices import platform, tiles
+from opd_jax.models.layers import COSTLY, Heads, Memoryless, Positions
+from opd_jax.parallel.devices import has_kernels, platform, tiles
 from opd_jax.parallel.mesh import local_partition, per_device
 
 Segments = Int[Array, "rows length"]
 _TPU_LANES = 128
 
 
-def best_kernel(architectures: Sequence[Architecture], dtype: str) -> str:
-    device = jax.devices()[0]
-    if device.platform == "tpu" and dtype == "bfloat16":
-        return "splash"
-    # cuDNN's kernel needs an NVIDIA GPU from Ampere on, and takes only some head sizes.
-    nvidia = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
-    fits = all(spec.head_dim <= 128 and spec.head_dim % 8 == 0 for spec in architectures)
-    return "cudnn" if nvidia and fits and dtype == "bfloat16" else "blockwise"
+def best_kernels(architectures: Sequence[Architecture], dtype: str, attention: str = "auto") -> tuple[str, str]:
+    """For packed rows, and for decoding."""
+    if attention != "auto" or dtype != "bfloat16" or not has_kernels():
+        return "blockwise", "plain"
+    if platform() == "tpu":
+        return "splash", "tpu"
+    cudnn_takes = all(spec.head_dim <= 128 and spec.head_dim % 8 == 0 for spec in architectures)
+    return "cudnn" if cudnn_takes else "blockwise", "gpu"
 
 
 def _splash(queries: Heads, keys: Heads, values: Heads, segments: Segments) -> Heads:
@@ -66,9 +66,7 @@ class KernelRows(Memoryless):
     segments: Segments
     kernel: str
 
-    def attend(
-        self, queries: Heads, keys: Heads, values: Heads, positions: Positions, layer: Index
-    ) -> tuple[Heads, Self]:
+    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]:
         layout = local_partition(("rows", None, "heads"), queries.shape)
         if layout != local_partition(("rows", None, "heads"), keys.shape):  # fewer key heads than devices
             keys, values = (jnp.repeat(x, queries.shape[2] // x.shape[2], axis=2) for x in (keys, values))

@@ -20,8 +20,8 @@ from opd_jax.parallel.storage import rounded
 
 Hidden = Float[Array, "rows length width"]
 Heads = Float[Array, "rows length heads dim"]
-Positions = Int[Array, "rows length"]  # 0 starts a sequence; -1 is padding after a cached one
-Index = Int[Array, ""]  # of a layer, among those of its kind
+Positions = Int[Array, "rows length"]  # 0 starts a sequence; -1 is padding after a cached one, or an idle slot
+Multiply = Callable[[Array, Array, str, str], Array]  # as `project`
 
 # Marks the results that the backward pass keeps. The elementwise work between them is cheaper to redo.
 COSTLY = "costly"
@@ -40,24 +40,22 @@ class Memory(NamedTuple):
 
 
 class Context(Protocol):
-    """What tokens see: each other in a packed row, or a cache. A pytree, passed from layer to layer."""
+    """What a layer's tokens see: each other in a packed row, or that layer's cache. A pytree."""
 
-    def attend(
-        self, queries: Heads, keys: Heads, values: Heads, positions: Positions, layer: Index
-    ) -> tuple[Heads, Self]: ...
+    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]: ...
 
-    def recall(self, layer: Index) -> Memory | None: ...
+    def recall(self) -> Memory | None: ...
 
-    def remember(self, layer: Index, memory: Memory) -> Self: ...
+    def remember(self, memory: Memory) -> Self: ...
 
 
 class Memoryless:
     """For contexts in which every sequence is whole."""
 
-    def recall(self, layer: Index) -> None:
+    def recall(self) -> None:
         return None
 
-    def remember(self, layer: Index, memory: Memory) -> Self:
+    def remember(self, memory: Memory) -> Self:
         return self
 
 
@@ -92,13 +90,13 @@ class Linear(nnx.Module):
             self.lora_A = plan.stacked((*experts, lora.rank, inputs), (*lead, None, axes[1]))
             self.lora_B = plan.stacked((*experts, outputs, lora.rank), (*lead, axes[0], None))
 
-    def __call__(
-        self, x: Float[Array, "... inputs"], multiply: Callable[[Array, Array, str], Array] = project
-    ) -> Float[Array, "... outputs"]:
-        y = multiply(x, self.weight[...], self.dtype)
+    def __call__(self, x: Float[Array, "... inputs"], multiply: Multiply = project) -> Float[Array, "... outputs"]:
+        # With nothing to add, it is rounded at once, which halves what the tensor axis exchanges.
+        final = self.lora_scale is None and self.bias is None
+        y = multiply(x, self.weight[...], self.dtype, x.dtype.name if final else "float32")
         if self.lora_scale is not None:
-            down = multiply(x, self.lora_A[...], self.dtype).astype(x.dtype)
-            y += self.lora_scale * multiply(down, self.lora_B[...], self.dtype)
+            down = multiply(x, self.lora_A[...], self.dtype, x.dtype.name)
+            y += self.lora_scale * multiply(down, self.lora_B[...], self.dtype, "float32")
         if self.bias is not None:
             y += rounded(self.bias[...], self.dtype, jnp.float32)
         return checkpoint_name(y.astype(x.dtype), COSTLY)
@@ -128,7 +126,7 @@ class SelfAttention(nnx.Module):
             self.q_norm = RMSNorm(plan.stacked((spec.head_dim,)), plan)
             self.k_norm = RMSNorm(plan.stacked((spec.head_dim,)), plan)
 
-    def __call__(self, x: Hidden, positions: Positions, context: AnyContext, layer: Index) -> tuple[Hidden, AnyContext]:
+    def __call__(self, x: Hidden, positions: Positions, context: AnyContext) -> tuple[Hidden, AnyContext]:
         spec = self.spec
         queries, keys, values = (
             constrain(linear(x).reshape(*x.shape[:2], heads, -1), "rows", None, "heads")
@@ -138,7 +136,7 @@ class SelfAttention(nnx.Module):
         if spec.qk_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         queries, keys = spec.rope.rotate(queries, positions), spec.rope.rotate(keys, positions)
-        attended, context = context.attend(queries, keys, values, positions, layer)
+        attended, context = context.attend(queries, keys, values, positions)
         if spec.gated_attention:
             attended *= jax.nn.sigmoid(gates)
         return self.o_proj(attended.reshape(*x.shape[:2], -1)), context
@@ -151,6 +149,6 @@ class MLP(nnx.Module):
         self.up_proj = Linear("up_proj", (*experts, inner, width), ("mlp", "embed"), plan)
         self.down_proj = Linear("down_proj", (*experts, width, inner), ("embed", "mlp"), plan)
 
-    def __call__(self, x: Hidden, multiply: Callable[[Array, Array, str], Array] = project) -> Hidden:
+    def __call__(self, x: Hidden, multiply: Multiply = project) -> Hidden:
         inner = jax.nn.silu(self.gate_proj(x, multiply)) * self.up_proj(x, multiply)
         return self.down_proj(constrain(inner, "rows", None, "mlp"), multiply)

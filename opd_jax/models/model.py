@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx, struct
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from opd_jax.models.architecture import Architecture, Lora
 from opd_jax.models.decoder import Decoder
-from opd_jax.models.layers import AnyContext, Blueprint, Hidden, Positions
+from opd_jax.models.layers import Blueprint
 from opd_jax.parallel.mesh import Axes, sharding
 from opd_jax.parallel.products import product
 
@@ -28,17 +28,16 @@ class Model:
     dtype: str = struct.field(pytree_node=False)  # of computation
     mesh: Mesh = struct.field(pytree_node=False)
     attention: str = struct.field(pytree_node=False, default="blockwise")  # or one of KERNELS
-
-    def __call__(
-        self, tokens: Int[Array, "rows length"], positions: Positions, context: AnyContext, remat: bool = False
-    ) -> tuple[Hidden, AnyContext]:
-        graph = nnx.graphdef(self._decoder)
-        decoder = nnx.merge(graph, unflatten_dict(self.weights, sep="."))
-        return decoder(tokens, positions, context, remat)
+    decoding: str = struct.field(pytree_node=False, default="plain")  # or one of PAGED_KERNELS
 
     @property
-    def _decoder(self) -> Decoder:
-        return _declare(Blueprint(self.architecture, self.lora, self.dtype))
+    def decoder(self) -> Decoder:
+        """With these weights."""
+        return nnx.merge(nnx.graphdef(_declare(self._blueprint)), unflatten_dict(self.weights, sep="."))
+
+    @property
+    def _blueprint(self) -> Blueprint:
+        return Blueprint(self.architecture, self.lora, self.dtype)
 
     @property
     def head_name(self) -> str:
@@ -53,17 +52,26 @@ class Model:
         """The adapter if there is one, else everything."""
         return {name: weight for name, weight in self.weights.items() if not self.lora or is_adapter(name)}
 
-    def with_weights(self, weights: Weights) -> "Model":
-        return replace(self, weights=self.weights | weights)
+    @property
+    def exchanged_bytes(self) -> int:
+        """For each token, when the tensor axis adds up the parts of a layer's output."""
+        return self.architecture.width * (4 if self.lora else jnp.dtype(self.dtype).itemsize)
+
+    def with_weights(self, weights: Weights | WeightShapes) -> "Model":
+        """With shapes for weights, a model can be planned and compiled."""
+        return replace(self, weights={**self.weights, **weights})  # type: ignore[dict-item]
+
+    def without_weights(self) -> "Model":
+        return replace(self, weights={})
 
     def shapes(self, dtype: str, skip: Axes = ()) -> WeightShapes:
         """Every weight that this model should have, with its sharding."""
-        shapes = {}
-        for path, param in nnx.to_flat_state(nnx.state(self._decoder)):
-            shape = param.get_value().shape
-            where = sharding(self.mesh, param.axes, shape, skip)
-            shapes[".".join(map(str, path))] = jax.ShapeDtypeStruct(shape, dtype, sharding=where)
-        return shapes
+
+        @functools.cache
+        def placed(shape: tuple[int, ...], axes: Axes) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.mesh, axes, shape, skip))
+
+        return {name: placed(*layout) for name, layout in _layouts(self._blueprint).items()}
 
     def constrain(self, weights: Weights, skip: Axes = ()) -> Weights:
         """Inside a jitted step, gives weights or their gradients the weights' shardings."""
@@ -74,6 +82,13 @@ class Model:
 @functools.cache
 def _declare(plan: Blueprint) -> Decoder:
     return Decoder(plan)
+
+
+@functools.cache
+def _layouts(plan: Blueprint) -> dict[str, tuple[tuple[int, ...], Axes]]:
+    """Each weight's shape and logical axes."""
+    params = nnx.to_flat_state(nnx.state(_declare(plan)))
+    return {".".join(map(str, path)): (param.get_value().shape, param.axes) for path, param in params}
 
 
 def is_adapter(name: str) -> bool:
@@ -94,12 +109,11 @@ def add_adapter(model: Model, lora: Lora, seed: int) -> Model:
     def make(key: Array) -> Weights:
         adapter = {}
         for own_key, (name, shape) in zip(jax.random.split(key, len(shapes)), shapes.items(), strict=True):
-            bound = shape[-1] ** -0.5
-            adapter[name] = (
-                jax.random.uniform(own_key, shape, minval=-bound, maxval=bound)
-                if name.endswith("A")
-                else jnp.zeros(shape)
-            )
+            if name.endswith("A"):
+                bound = shape[-1] ** -0.5
+                adapter[name] = jax.random.uniform(own_key, shape, minval=-bound, maxval=bound)
+            else:
+                adapter[name] = jnp.zeros(shape)
         return model.constrain(adapter)
 
     return model.with_weights(make(jax.random.key(seed)))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float32
 
-from opd_jax.models.layers import AnyContext, Blueprint, Heads, Hidden, Index, Linear, Memory, Positions, RMSNorm
+from opd_jax.models.layers import AnyContext, Blueprint, Heads, Hidden, Linear, Memory, Positions, RMSNorm
 from opd_jax.parallel.mesh import constrain
 from opd_jax.parallel.products import product
 from opd_jax.parallel.storage import rounded
@@ -27,18 +27,15 @@ class Convolution(nnx.Module):
         self.weight, self.dtype = plan.stacked((channels, 1, taps)), plan.dtype
 
     def __call__(self, x: Hidden, positions: Positions, recent: Hidden) -> tuple[Hidden, Hidden]:
-        filters, (before, length) = (
-            rounded(self.weight[...], self.dtype, jnp.float32)[:, 0],
-            (recent.shape[1], x.shape[1]),
-        )
+        filters = rounded(self.weight[...], self.dtype, jnp.float32)[:, 0]
+        before, length = recent.shape[1], x.shape[1]
         window = jnp.concatenate([recent, x], axis=1)
         y = sum(
             jnp.where(positions[..., None] >= before - tap, window[:, tap : tap + length], 0) * filters[:, tap]
             for tap in range(before + 1)
         )
-        last = jax.vmap(lambda row, end: jax.lax.dynamic_slice_in_dim(row, end, before))(
-            window, (positions >= 0).sum(1)
-        )
+        real_tokens = (positions >= 0).sum(1)
+        last = jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, before))(window, real_tokens)
         return jax.nn.silu(y), last
 
 
@@ -57,9 +54,9 @@ class GatedDeltaNet(nnx.Module):
         self.A_log, self.dt_bias = plan.stacked((sizes.value_heads,)), plan.stacked((sizes.value_heads,))
         self.dtype = plan.dtype
 
-    def __call__(self, x: Hidden, positions: Positions, context: AnyContext, layer: Index) -> tuple[Hidden, AnyContext]:
+    def __call__(self, x: Hidden, positions: Positions, context: AnyContext) -> tuple[Hidden, AnyContext]:
         sizes, (rows, length, _) = self.sizes, x.shape
-        memory = context.recall(layer) or Memory.blank(sizes, rows)
+        memory = context.recall() or Memory.blank(sizes, rows)
         mixed, recent = self.conv1d(self.in_proj_qkv(x), positions, memory.recent)
 
         def heads(y: Hidden, count: int) -> Heads:
@@ -86,7 +83,7 @@ class GatedDeltaNet(nnx.Module):
             memory.matrix,
         )
         gated = self.norm(outputs.astype(x.dtype)) * jax.nn.silu(heads(self.in_proj_z(x), sizes.value_heads))
-        return self.out_proj(gated.reshape(rows, length, -1)), context.remember(layer, Memory(recent, matrix))
+        return self.out_proj(gated.reshape(rows, length, -1)), context.remember(Memory(recent, matrix))
 
 
 def delta_rule(

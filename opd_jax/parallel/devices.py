@@ -1,4 +1,4 @@
-"""The kind of device, its memory, and the tile sizes that suit it."""
+"""The kind of device, and the tile sizes that suit it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +12,19 @@ class Tiles(NamedTuple):
     """Tokens handled at once. Each is a power of two."""
 
     attention: int
-    cache: int
-    prefill: int
     head: int
     micro_batch: int
+    page: int  # of the sampler's cache
+    prefill: int
+    cached: int  # read at a time by attention with no kernel
     slots: int
 
 
+_TILES = {
+    "cpu": Tiles(attention=128, head=128, micro_batch=768, page=32, prefill=64, cached=256, slots=64),
+    "gpu": Tiles(attention=512, head=1024, micro_batch=4096, page=64, prefill=512, cached=2048, slots=256),
+    "tpu": Tiles(attention=512, head=1024, micro_batch=4096, page=128, prefill=512, cached=2048, slots=256),
+}
 _assumed: ContextVar[str] = ContextVar("platform", default="")
 
 
@@ -40,16 +46,21 @@ def on_cpu() -> bool:
     return platform() == "cpu"
 
 
+def has_kernels() -> bool:
+    """TPUs have them, and NVIDIA's GPUs from Ampere on."""
+    if _assumed.get() or platform() != "gpu":
+        return not on_cpu()
+    device = jax.local_devices()[0]
+    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+
+
 def tiles() -> Tiles:
-    if on_cpu():
-        return Tiles(attention=128, cache=64, prefill=64, head=128, micro_batch=768, slots=64)
-    return Tiles(attention=512, cache=512, prefill=256, head=1024, micro_batch=4096, slots=256)
+    return _TILES[platform()]
 
 
-def device_bytes() -> int:
-    """A CPU reports no limit, and is taken to have 32 GiB."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 32 << 30)
+def divide_up(size: int, unit: int) -> int:
+    return -(-size // unit)
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return divide_up(size, multiple) * multiple

@@ -1,7 +1,7 @@
 """The device mesh, and the one table that maps logical axis names onto it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,11 +24,22 @@ MESH_AXES: dict[str | None, tuple[str, ...]] = {
 }
 
 
-def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Mesh:
+def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1, devices: Sequence[Any] = ()) -> Mesh:
     # jax.make_mesh refuses GPUs on several nodes, and shapes that split an axis of a TPU's torus.
     shape = (data, fsdp, tensor)
-    devices = mesh_utils.create_device_mesh(shape, jax.devices()[: math.prod(shape)], allow_split_physical_axes=True)
-    return Mesh(devices, AXIS_NAMES, axis_types=(AxisType.Auto,) * 3)
+    used = (devices or jax.devices())[: math.prod(shape)]
+    grid = mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True)
+    return Mesh(grid, AXIS_NAMES, axis_types=(AxisType.Auto,) * 3)
+
+
+def abstract_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Any:
+    """A mesh with no devices, which is enough to give arrays their shardings."""
+    return AbstractMesh((data, fsdp, tensor), AXIS_NAMES)
+
+
+def copies_mesh(mesh: Mesh, tensor: int) -> Mesh:
+    """The same devices in the same order, as groups of `tensor` that each hold a whole model."""
+    return Mesh(mesh.devices.reshape(-1, 1, tensor), AXIS_NAMES, axis_types=mesh.axis_types)
 
 
 def row_shards(mesh: Mesh | AbstractMesh) -> int:
@@ -48,6 +59,11 @@ def _partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: tuple[int, ...], sk
 def sharding(mesh: Mesh | AbstractMesh, axes: Axes, shape: tuple[int, ...], skip: Axes = ()) -> NamedSharding:
     """Where an array lives. It is replicated over the `skip` mesh axes and any that do not divide it."""
     return NamedSharding(mesh, _partition(mesh, axes, shape, skip))
+
+
+def device_bytes_of(tree: Any) -> int:
+    """On each device, for arrays or shapes with shardings."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def on_mesh(mesh: Mesh) -> AbstractContextManager[object]:
@@ -71,8 +87,6 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
 def per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
     """Runs `function` on each device's own shards, for work that the compiler cannot split by itself."""
     axes = set(jax.sharding.get_abstract_mesh().auto_axes)
-    return (
-        jax.shard_map(function, in_specs=inputs, out_specs=outputs, axis_names=axes, check_vma=False)
-        if axes
-        else function
-    )
+    if not axes:
+        return function
+    return jax.shard_map(function, in_specs=inputs, out_specs=outputs, axis_names=axes, check_vma=False)

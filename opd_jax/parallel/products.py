@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from opd_jax.parallel.devices import on_cpu
 from opd_jax.parallel.storage import rounded
@@ -19,40 +19,46 @@ def _cpu_multiplies_bfloat16() -> bool:
     return info.exists() and "bf16" in info.read_text()
 
 
-def _multiply(operation: Callable[..., Array], left: Array, right: Array, dtype: str) -> Float32[Array, "..."]:
+def _multiply(operation: Callable[..., Array], left: Array, right: Array, dtype: str, result: str = "float32") -> Array:
     operand = "float32" if on_cpu() and not _cpu_multiplies_bfloat16() else dtype
     left, right = rounded(left, dtype, operand), rounded(right, dtype, operand)
     precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None  # or accelerators round it
-    return operation(left, right, precision=precision, preferred_element_type=jnp.float32)
+    return operation(left, right, precision=precision, preferred_element_type=result)
 
 
-def product(equation: str, left: Array, right: Array, dtype: str) -> Float32[Array, "..."]:
-    """An einsum of operands rounded to `dtype`, accumulated and returned in float32."""
-    return _multiply(functools.partial(jnp.einsum, equation), left, right, dtype)
+def product(equation: str, left: Array, right: Array, dtype: str, result: str = "float32") -> Array:
+    """An einsum of operands rounded to `dtype`, accumulated in float32."""
+    return _multiply(functools.partial(jnp.einsum, equation), left, right, dtype, result)
 
 
 def grouped_product(
     x: Float[Array, "tokens inputs"],
     weights: Shaped[Array, "groups outputs inputs"],
-    counts: Int[Array, " groups"],
     dtype: str,
-) -> Float32[Array, "tokens outputs"]:
+    result: str = "float32",
+    *,
+    counts: Int[Array, " groups"],
+) -> Float[Array, "tokens outputs"]:
     """Each run of `counts[g]` tokens times `weights[g].T`. On CPU, XLA computes every group for every token."""
-    return _multiply(functools.partial(jax.lax.ragged_dot, group_sizes=counts), x, weights.mT, dtype)
+    return _multiply(functools.partial(jax.lax.ragged_dot, group_sizes=counts), x, weights.mT, dtype, result)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def project(
-    x: Float[Array, "... inputs"], weight: Shaped[Array, "outputs inputs"], dtype: str
-) -> Float32[Array, "... outputs"]:
-    """x @ weight.T, with all three products, forward and backward, in `dtype`."""
+    x: Float[Array, "... inputs"], weight: Shaped[Array, "outputs inputs"], dtype: str, result: str = "float32"
+) -> Float[Array, "... outputs"]:
+    """x @ weight.T, with all three products, forward and backward, in `dtype`. Devices add their parts in `result`."""
     flat = x.reshape(-1, x.shape[-1])
     if on_cpu() and len(flat) <= 32:  # the CPU kernel repacks its right operand, so that should be the small one
-        return product("oi,ti->ot", weight, flat, dtype).T.reshape(*x.shape[:-1], -1)
-    return product("ti,oi->to", flat, weight, dtype).reshape(*x.shape[:-1], -1)
+        return product("oi,ti->ot", weight, flat, dtype, result).T.reshape(*x.shape[:-1], -1)
+    return product("ti,oi->to", flat, weight, dtype, result).reshape(*x.shape[:-1], -1)
 
 
-def _project_backward(dtype: str, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array | None]:
+def _project_forward(x: Array, weight: Array, dtype: str, result: str) -> tuple[Array, tuple[Array, Array]]:
+    return project(x, weight, dtype, result), (x, weight)
+
+
+def _project_backward(dtype: str, _: str, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array | None]:
     x, weight = saved
     cotangent = cotangent.reshape(-1, weight.shape[0])
     to_x = product("to,oi->ti", cotangent, weight, dtype).reshape(x.shape).astype(x.dtype)
@@ -61,4 +67,4 @@ def _project_backward(dtype: str, saved: tuple[Array, Array], cotangent: Array) 
     return to_x, product("to,ti->oi", cotangent, x.reshape(-1, x.shape[-1]), dtype)
 
 
-project.defvjp(lambda x, weight, dtype: (project(x, weight, dtype), (x, weight)), _project_backward)
+project.defvjp(_project_forward, _project_backward)

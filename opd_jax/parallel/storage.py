@@ -18,13 +18,20 @@ def storage_dtype(dtype: str) -> str:
     return "uint16" if on_cpu() and dtype == "bfloat16" else dtype
 
 
-def to_storage(x: Array) -> Array:
+def to_storage(x: Array, like: Array | None = None) -> Array:
+    """With `like`, an array in storage, `x` first takes the dtype that it stands for."""
+    if like is not None:
+        x = x.astype(jnp.bfloat16 if like.dtype == jnp.uint16 else like.dtype)
     return x.view(storage_dtype(x.dtype.name))
+
+
+def from_storage(x: Array) -> Array:
+    return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
 def rounded(x: Array, dtype: str, result: DTypeLike) -> Array:
     """`x`, perhaps from `to_storage`, at the precision of `dtype` in an array of `result`."""
-    x = x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
+    x = from_storage(x)
     if x.dtype == jnp.float32 and dtype == "bfloat16":  # XLA may drop a mere cast there and back
         x = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
     return x.astype(result)

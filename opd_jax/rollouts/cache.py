@@ -1,76 +1,183 @@
-"""What the layers keep of the sequences being sampled, one sequence per slot."""
+"""What each layer of one copy keeps of the sequences being sampled, and how it is read and written."""
 
+import functools
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, Shaped
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float32, Int, Shaped
 
-from opd_jax.models.architecture import FULL, LINEAR
-from opd_jax.models.attention import RunningSoftmax, fold_heads, unfold_heads
-from opd_jax.models.layers import Heads, Index, Memory, Positions
+from opd_jax.models.architecture import FULL, Architecture
+from opd_jax.models.layers import Heads, Memory, Positions
 from opd_jax.models.model import Model
-from opd_jax.parallel.devices import round_up, tiles
-from opd_jax.parallel.mesh import constrain
-from opd_jax.parallel.storage import rounded, storage_dtype, to_storage
+from opd_jax.models.paged import Pages, Tables, attend_chunk, attend_tick, stored_dim
+from opd_jax.parallel.mesh import Axes, local_partition, per_device
+from opd_jax.parallel.storage import storage_dtype, to_storage
 
-_SHARE_OF_MEMORY = 0.2
-
-
-def slot_bytes(model: Model, capacity: int) -> int:
-    """On one device."""
-    shapes, tensor = jax.eval_shape(lambda: Cache.empty(model, 1, capacity)), model.mesh.shape["tensor"]
-    return sum(x.size * x.dtype.itemsize // (1 if x.shape[2] % tensor else tensor) for x in jax.tree.leaves(shapes))
+Steps = Float32[Array, "kv_heads dim"]
+Slot = Int[Array, ""]  # negative for the latest prompt
+Targets = Int[Array, " slots"]  # a page for each slot; negative where there is nothing to do
 
 
-def default_slots(model: Model, capacity: int, device_bytes: float) -> int:
-    return max(1, int(min(_SHARE_OF_MEMORY * device_bytes // slot_bytes(model, capacity), tiles().slots)))
+class KeysAndValues(NamedTuple):
+    """An attention layer's pool."""
+
+    keys: Pages
+    values: Pages
+    steps: tuple[Steps, Steps] | None  # what 1 means in int8 keys, and in values
+
+    def axes(self) -> "KeysAndValues":
+        return jax.tree.map(lambda _: ("heads",), self)
+
+    def forked(self, page: Int[Array, ""], targets: Targets) -> Self:
+        def copy(pages: Pages, page: Array, targets: Targets) -> Pages:
+            pages, source = _take(pages, page)
+            return _put(pages, targets, jnp.repeat(source[:, None], len(targets), axis=1))
+
+        heads, whole = local_partition(("heads",), self.keys.shape), PartitionSpec()
+        run = per_device(copy, (heads, whole, whole), heads)
+        return self._replace(keys=run(self.keys, page, targets), values=run(self.values, page, targets))
 
 
-class Cache(NamedTuple):
-    keys: Shaped[Array, "layers slots kv_heads capacity dim"]
-    values: Shaped[Array, "layers slots kv_heads capacity dim"]
-    memories: Memory | None  # of the recurrent layers, each with "layers slots" in front
+class Memories(NamedTuple):
+    """A recurrent layer's state in each slot, and after the latest prompt."""
 
-    @classmethod
-    def empty(cls, model: Model, slots: int, capacity: int) -> Self:
-        spec = model.architecture
-        shape = (spec.layers(FULL), slots, spec.kv_heads, round_up(capacity, tiles().cache), spec.head_dim)
-        zeros = jnp.zeros(shape, storage_dtype(model.dtype))
-        memories = spec.recurrence and Memory.blank(spec.recurrence, spec.layers(LINEAR), slots)
-        return cls(zeros, zeros, memories).placed()
+    slots: Memory
+    prompt: Memory
 
-    def placed(self) -> Self:
-        return jax.tree.map(lambda x: constrain(x, None, "rows", "heads"), self)
+    def axes(self) -> "Memories":
+        axes: tuple[Axes, Axes] = (None, None, "heads"), (None, "heads")
+        return Memories(Memory._make(axes), Memory._make(axes))
 
-    def recall(self, layer: Index) -> Memory:
-        return jax.tree.map(lambda x: x[layer], self.memories)
+    def forked(self, page: Int[Array, ""], targets: Targets) -> Self:
+        def copy(slots: Array, prompt: Array) -> Array:
+            return jnp.where(jnp.expand_dims(targets >= 0, range(1, slots.ndim)), prompt, slots)
 
-    def remember(self, layer: Index, memory: Memory) -> Self:
-        return self._replace(memories=jax.tree.map(lambda x, new: x.at[layer].set(new), self.memories, memory))
+        return self._replace(slots=jax.tree.map(copy, self.slots, self.prompt))
 
-    def with_slot(self, slot: Int[Array, ""], prompt: "Cache") -> "Cache":
-        """Starts a slot from a cache of one prefilled prompt."""
-        return jax.tree.map(lambda x, new: jax.lax.dynamic_update_slice_in_dim(x, new, slot, axis=1), self, prompt)
 
-    def attend(
-        self, queries: Heads, keys: Heads, values: Heads, positions: Positions, layer: Index
-    ) -> tuple[Heads, "Cache"]:
-        """Stores the new keys and values at their positions, then reads only the blocks that are filled."""
-        _, slots, kv_heads, _, dim = self.keys.shape
-        where = (layer, jnp.arange(slots)[:, None, None], jnp.arange(kv_heads), positions[..., None])
-        dtype = "float32" if self.keys.dtype == jnp.float32 else "bfloat16"
-        stored = [
-            x.at[where].set(to_storage(new.astype(dtype))) for x, new in ((self.keys, keys), (self.values, values))
-        ]
-        folded, block = fold_heads(queries, kv_heads), tiles().cache
+Cache = list[KeysAndValues | Memories]  # by layer
 
-        def add_block(index: Array, running: RunningSoftmax) -> RunningSoftmax:
-            corner, size = (layer, 0, 0, index * block, 0), (1, slots, kv_heads, block, dim)
-            keys, values = (rounded(jax.lax.dynamic_slice(x, corner, size)[0], dtype, queries.dtype) for x in stored)
-            return running.add(folded, keys, values, index * block + jnp.arange(block) <= positions[..., None])
 
-        running = jax.lax.fori_loop(0, positions.max() // block + 1, add_block, RunningSoftmax.start(folded))
-        return unfold_heads(running.result().astype(queries.dtype), queries.shape[1]), Cache(
-            stored[0], stored[1], self.memories
+def stored_heads(spec: Architecture, tensor: int) -> int:
+    """With fewer key heads than devices, each is stored on every device that has queries for it."""
+    repeated = math.lcm(spec.kv_heads, tensor)
+    return repeated if spec.heads % repeated == 0 else spec.kv_heads
+
+
+def empty_layer(model: Model, kind: str, slots: int, pages: int, page: int, dtype: str) -> KeysAndValues | Memories:
+    spec = model.architecture
+    if kind != FULL:
+        assert spec.recurrence
+        return Memories(Memory.blank(spec.recurrence, slots), Memory.blank(spec.recurrence, 1))
+    heads, dim = stored_heads(spec, model.mesh.shape["tensor"]), stored_dim(spec.head_dim, model.decoding)
+    zeros = jnp.zeros((heads, pages, page, dim), storage_dtype(dtype))
+    ones = jnp.ones((heads, spec.head_dim))
+    return KeysAndValues(zeros, zeros, (ones, ones) if dtype == "int8" else None)
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["layer", "tables", "slot"], meta_fields=["kernel"])
+@dataclass(frozen=True)
+class Cached:
+    """A layer's context: in a tick, one token for every slot; in a prefill, a chunk for one."""
+
+    layer: KeysAndValues | Memories
+    tables: Tables
+    kernel: str
+    slot: Slot | None = None  # None in a tick
+
+    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]:
+        assert isinstance(self.layer, KeysAndValues)
+        repeats = len(self.layer.keys) // keys.shape[2]
+        keys, values = jnp.repeat(keys, repeats, axis=2), jnp.repeat(values, repeats, axis=2)
+        heads = local_partition((None, None, "heads"), keys.shape)
+        pool = local_partition(("heads",), self.layer.keys.shape)
+        whole = PartitionSpec()
+        run = per_device(self._store_and_attend, (pool, heads, heads, heads, whole, whole), (heads, pool))
+        attended, layer = run(self.layer, queries, keys, values, self.tables, positions)
+        return attended, replace(self, layer=layer)
+
+    def _store_and_attend(
+        self, layer: KeysAndValues, queries: Heads, keys: Heads, values: Heads, tables: Tables, positions: Positions
+    ) -> tuple[Heads, KeysAndValues]:
+        dim, group = queries.shape[-1], queries.shape[2] // keys.shape[2]
+        scaled = queries.astype(jnp.float32) * dim**-0.5
+        if layer.steps:  # a channel's step is the same for all tokens, so it can be applied outside the kernel
+            keys, values = _quantised(keys, layer.steps[0]), _quantised(values, layer.steps[1])
+            scaled *= jnp.repeat(layer.steps[0], group, axis=0)
+
+        def padded(x: Heads) -> Heads:
+            return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, layer.keys.shape[-1] - dim)))
+
+        write = _write_tick if self.slot is None else _write_chunk
+        layer = layer._replace(
+            keys=write(layer.keys, padded(to_storage(keys, like=layer.keys)), tables, positions),
+            values=write(layer.values, padded(to_storage(values, like=layer.values)), tables, positions),
         )
+        if self.slot is None:
+            attended = attend_tick(self.kernel, padded(scaled), layer.keys, layer.values, tables, positions)
+        else:
+            attended = attend_chunk(padded(scaled).astype(queries.dtype), layer.keys, layer.values, tables, positions)
+        attended = attended[..., :dim]
+        if layer.steps:
+            attended *= jnp.repeat(layer.steps[1], group, axis=0)
+        return attended.astype(queries.dtype), layer
+
+    def recall(self) -> Memory:
+        assert isinstance(self.layer, Memories)
+        if (slot := self.slot) is None:
+            return self.layer.slots
+
+        def pick(slots: Array, prompt: Array) -> Array:
+            return jnp.where(slot < 0, prompt, jax.lax.dynamic_slice_in_dim(slots, jnp.maximum(slot, 0), 1))
+
+        return jax.tree.map(pick, *self.layer)
+
+    def remember(self, memory: Memory) -> Self:
+        assert isinstance(self.layer, Memories)
+        if (slot := self.slot) is None:
+            return replace(self, layer=self.layer._replace(slots=memory))
+
+        def put(slots: Array, new: Array) -> Array:
+            return slots.at[slot].set(new[0], mode="drop", wrap_negative_indices=False)
+
+        prompt = jax.tree.map(lambda old, new: jnp.where(slot < 0, new, old), self.layer.prompt, memory)
+        return replace(self, layer=Memories(jax.tree.map(put, self.layer.slots, memory), prompt))
+
+
+def _quantised(x: Heads, steps: Steps) -> Heads:
+    return jnp.clip(jnp.round(x / steps), -127, 127).astype(jnp.int8)
+
+
+def _take(pages: Pages, page: Int[Array, ""]) -> tuple[Pages, Shaped[Array, "kv_heads page dim"]]:
+    """The pool, and one page. Were this read fused into the next write, XLA would copy the pool to keep them apart."""
+    return jax.lax.optimization_barrier((pages, jax.lax.dynamic_index_in_dim(pages, page, axis=1, keepdims=False)))
+
+
+def _put(pool: Array, ids: Int[Array, " count"], new: Array) -> Array:
+    """`pool[:, ids] = new`, skipping negative ids. XLA would transpose the pool to scatter on its second axis."""
+    heads, size = pool.shape[:2]
+    rows = jnp.where(ids < 0, heads * size, jnp.arange(heads)[:, None] * size + ids)
+    return pool.reshape(-1, *pool.shape[2:]).at[rows].set(new, mode="drop").reshape(pool.shape)
+
+
+def _write_tick(pages: Pages, new: Heads, tables: Tables, positions: Positions) -> Pages:
+    heads, _, page, dim = pages.shape
+    ids = jnp.take_along_axis(tables, jnp.maximum(positions, 0) // page, axis=1)
+    places = jnp.where(positions < 0, -1, ids * page + positions % page)
+    return _put(pages.reshape(heads, -1, dim), places[:, 0], new[:, 0].swapaxes(0, 1)).reshape(pages.shape)
+
+
+def _write_chunk(pages: Pages, new: Heads, tables: Tables, positions: Positions) -> Pages:
+    """As whole pages. If the chunk starts within a page, the tokens before it are written back with it."""
+    heads, _, page, dim = pages.shape
+    first, offset = jnp.divmod(jnp.maximum(positions[0, 0], 0), page)
+    places = first + jnp.arange(new.shape[1] // page + 1)
+    ids = jnp.where(places * page <= positions.max(), tables[0].at[places].get(mode="clip"), -1)
+    pages, before = _take(pages, jnp.maximum(ids[0], 0))
+    run = jnp.pad(before, ((0, 0), (0, new.shape[1]), (0, 0)))
+    run = jax.lax.dynamic_update_slice_in_dim(run, new[0].swapaxes(0, 1), offset, axis=1)
+    return _put(pages, ids, run.reshape(heads, -1, page, dim))

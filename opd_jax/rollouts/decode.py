@@ -1,182 +1,187 @@
-"""The sampling step: an on-device loop that works through a queue of prompts in a fixed number of slots.
+"""The sampler's programs: make a cache, prefill a chunk, start slots from a prompt, and decode some ticks.
 
-Each row shard of the mesh has its own queue and slots, and gives a finished rollout's slot to the next in line.
+Each is written for one copy of the model, and runs on all copies at once. Arrays have the copies as their first axis.
 """
 
 import functools
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
 
-from opd_jax.config import Sampling
-from opd_jax.models.model import Model, Weights, WeightShapes
+from opd_jax.models.layers import Hidden, Positions
+from opd_jax.models.model import Model
+from opd_jax.models.paged import Tables, pages_read
 from opd_jax.objectives.divergences import pick
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.parallel.devices import tiles
-from opd_jax.parallel.mesh import ROW_AXES, constrain, on_mesh, row_shards
+from opd_jax.parallel.mesh import ROW_AXES, constrain, on_mesh, sharding
 from opd_jax.parallel.products import project
-from opd_jax.parallel.storage import storage_dtype, to_storage
-from opd_jax.rollouts.cache import Cache
-from opd_jax.rollouts.draw import draw, nucleus
+from opd_jax.rollouts.cache import Cache, Cached, KeysAndValues, Slot, Targets, empty_layer
+from opd_jax.rollouts.draw import Drawing
+from opd_jax.rollouts.ranges import int8_steps
+from opd_jax.rollouts.shape import SamplerShape
 
-# The loop returns to the host this often, so that a run can stop within seconds of a signal.
-TICKS_PER_CALL = 256
-
-
-class Queue(NamedTuple):
-    prompts: Int[Array, "rollouts width"]
-    prompt_lengths: Int[Array, " rollouts"]
-    repeats: Bool[Array, " rollouts"]  # has the prompt of the rollout before it
-    limits: Int[Array, " rollouts"]  # of new tokens; 0 for the unused entries at the end of a shard
-    numbers: Int[Array, " rollouts"]  # which decide the random draws
+PerSlot = Int[Array, " slots"]
 
 
-class Rollouts(NamedTuple):
-    tokens: Int[Array, "rollouts max_new_tokens"]
-    logprobs: Float32[Array, "rollouts max_new_tokens"]  # with the stop tokens merged
-    lengths: Int[Array, " rollouts"]
-    started: Int[Array, " rollouts"]  # the tick at which each got its slot
+class Chunk(NamedTuple):
+    tokens: Int[Array, " chunk"]
+    positions: Int[Array, " chunk"]  # -1 for padding
+    table: Int[Array, " table"]
+    slot: Slot
 
 
-class Decoding(NamedTuple):
-    rollouts: Rollouts
-    prefilled: Cache  # each shard's latest prompt
-    cache: Cache
-    admitted: Int[Array, " shards"]
-    ticks: Int[Array, " shards"]
-    busy: Bool[Array, " slots"]
-    rollout: Int[Array, " slots"]
-    token: Int[Array, " slots"]  # the next input
+class Slots(NamedTuple):
+    tokens: PerSlot  # the next input
+    positions: PerSlot  # of that input
+    budgets: PerSlot  # the most tokens to draw in this call; 0 for an idle slot
+    numbers: PerSlot  # of the rollout, and...
+    indices: PerSlot  # ...of the next token in its completion, which together decide the draw
+    tables: Tables
 
 
-def sampling_targets(model: Model) -> WeightShapes:
-    """The weights that sampling needs in another form: in the computation dtype, and not split over `fsdp`."""
-    stored = storage_dtype(model.dtype)
-    return {
-        name: target
-        for name, target in model.shapes(model.dtype, skip=ROW_AXES).items()
-        if model.weights[name].dtype != stored or model.mesh.shape["fsdp"] > 1
-    }
+class Drawn(NamedTuple):
+    tokens: Int[Array, "slots ticks"]
+    logprobs: Float32[Array, "slots ticks"]  # with the stop tokens merged
+    counts: PerSlot
+    ticks: Int[Array, ""]
+    pages_read: Int[Array, ""]  # by each attention layer
 
 
-def sampling_copy(model: Model) -> Model:
-    """Made once, so that nothing is gathered or converted for every token."""
-    return model.with_weights(
-        _converted(replace(model, weights={name: model.weights[name] for name in sampling_targets(model)}))
-    )
+def abstract_cache(model: Model, shape: SamplerShape) -> Cache:
+    """Shapes and shardings. `model` is a sampling copy, here and below."""
+
+    def layer_of(kind: str) -> Any:
+        layer = jax.eval_shape(lambda: empty_layer(model, kind, shape.slots, shape.pages, shape.page, shape.dtype))
+
+        def with_copies(x: jax.ShapeDtypeStruct, axes: tuple[str | None, ...]) -> jax.ShapeDtypeStruct:
+            size = (shape.copies, *x.shape)
+            return jax.ShapeDtypeStruct(size, x.dtype, sharding=sharding(model.mesh, ("rows", *axes), size))
+
+        return jax.tree.map(with_copies, layer, layer.axes())
+
+    layers = {kind: layer_of(kind) for kind in set(model.architecture.block)}
+    return [layers[kind] for kind in model.architecture.block]
 
 
-@jax.jit
-def _converted(model: Model) -> Weights:
-    return model.constrain(
-        {name: to_storage(x.astype(model.dtype)) for name, x in model.weights.items()}, skip=ROW_AXES
-    )
+def _placed(cache: Cache, model: Model, shape: SamplerShape) -> Cache:
+    shardings = jax.tree.map(lambda x: x.sharding, abstract_cache(model, shape))
+    return jax.lax.with_sharding_constraint(cache, shardings)
 
 
-@functools.partial(jax.jit, static_argnames="settings")
-def start_decoding(model: Model, queue: Queue, settings: Sampling) -> Decoding:
-    (size, width), shards = queue.prompts.shape, row_shards(model.mesh)
-    slots = shards * settings.slots
+def _on_each_copy(function: Callable[..., Any], model: Model, shared: Any, *own: Any) -> Any:
+    """Calls `function(model, shared, *own)` with each copy's part of `own`, and stacks the results."""
 
-    def zeros(*shape: int, dtype: type = jnp.int32) -> Array:
-        return constrain(jnp.zeros(shape, dtype), "rows")
+    def run(model: Model, shared: Any, own: Any) -> Any:
+        results = function(model, shared, *jax.tree.map(lambda x: x[0], own))
+        return jax.tree.map(lambda x: x[None], results)
 
+    copies, whole = PartitionSpec(ROW_AXES), PartitionSpec()
     with on_mesh(model.mesh):
-        new = (size, settings.max_new_tokens)
-        return Decoding(
-            rollouts=Rollouts(zeros(*new), zeros(*new, dtype=jnp.float32), zeros(size), zeros(size)),
-            prefilled=Cache.empty(model, shards, width),
-            cache=Cache.empty(model, slots, width + settings.max_new_tokens),
-            admitted=zeros(shards),
-            ticks=zeros(shards),
-            busy=zeros(slots, dtype=bool),
-            rollout=zeros(slots),
-            token=zeros(slots),
-        )
+        return jax.shard_map(
+            run, in_specs=(whole, whole, copies), out_specs=copies, axis_names=set(ROW_AXES), check_vma=False
+        )(model, shared, own)
 
 
-@functools.partial(jax.jit, static_argnames=("vocabulary", "settings"), donate_argnames="state")
+def _extend(
+    model: Model, cache: Cache, tokens: Array, positions: Positions, tables: Tables, slot: Slot | None = None
+) -> tuple[Hidden, Cache]:
+    contexts = [Cached(layer, tables, model.decoding, slot) for layer in cache]
+    hidden, contexts = model.decoder.extend(tokens, positions, contexts)
+    return hidden, [context.layer for context in contexts]
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "vocabulary"))
+def empty_cache(model: Model, shape: SamplerShape, vocabulary: Vocabulary) -> Cache:
+    cache = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), abstract_cache(model, shape))
+    if shape.dtype == "int8":
+        found = _on_each_copy(lambda model, _: int8_steps(model, vocabulary.size), model, None)
+        for place, (layer, steps) in enumerate(zip(cache, found, strict=True)):
+            if isinstance(layer, KeysAndValues):
+                repeats = layer.keys.shape[1] // model.architecture.kv_heads
+                cache[place] = layer._replace(
+                    steps=jax.tree.map(functools.partial(jnp.repeat, repeats=repeats, axis=1), steps)
+                )
+    return _placed(cache, model, shape)
+
+
+@functools.partial(jax.jit, static_argnames="shape", donate_argnames="cache")
+def prefill(cache: Cache, model: Model, chunk: Chunk, shape: SamplerShape) -> Cache:
+    def run(model: Model, _: None, cache: Cache, chunk: Chunk) -> Cache:
+        return _extend(model, cache, chunk.tokens[None], chunk.positions[None], chunk.table[None], chunk.slot)[1]
+
+    return _placed(_on_each_copy(run, model, None, cache, chunk), model, shape)
+
+
+@functools.partial(jax.jit, static_argnames="shape", donate_argnames="cache")
+def fork(cache: Cache, model: Model, page: Int[Array, ""], targets: Targets, shape: SamplerShape) -> Cache:
+    def run(model: Model, _: None, cache: Cache, page: Array, targets: Targets) -> Cache:
+        return [layer.forked(page, targets) for layer in cache]
+
+    return _placed(_on_each_copy(run, model, None, cache, page, targets), model, shape)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "drawing"), donate_argnames="cache")
 def decode(
-    state: Decoding, model: Model, queue: Queue, key: PRNGKeyArray, vocabulary: Vocabulary, settings: Sampling
-) -> tuple[Decoding, Bool[Array, ""]]:
-    """Advances every slot by up to TICKS_PER_CALL tokens. Also returns whether all rollouts have ended."""
-    rows, whole = PartitionSpec(ROW_AXES), PartitionSpec()
-    layout = Decoding._make([rows] * len(state))._replace(
-        **dict.fromkeys(("prefilled", "cache"), PartitionSpec(None, ROW_AXES))  # type: ignore[arg-type]
-    )
-    run = functools.partial(_decode_shard, vocabulary=vocabulary, settings=settings)
-    with on_mesh(model.mesh):
-        state = jax.shard_map(
-            run, in_specs=(layout, whole, rows, whole), out_specs=layout, axis_names=set(ROW_AXES), check_vma=False
-        )(state, model, queue, key)
-        done = ~state.busy.any() & (state.admitted.sum() == jnp.count_nonzero(queue.limits))
-        state = jax.tree.map(
-            lambda x: x.placed() if isinstance(x, Cache) else constrain(x, "rows"),
-            state,
-            is_leaf=lambda x: isinstance(x, Cache),
-        )
-    return state, done
+    cache: Cache,
+    model: Model,
+    slots: Slots,
+    seed: Int[Array, " 2"],
+    patience: Int[Array, ""],
+    shape: SamplerShape,
+    drawing: Drawing,
+) -> tuple[Cache, Drawn]:
+    """Ticks until the budgets are spent or `patience` rollouts have ended. Every host gets all that was drawn."""
+    key = jax.random.fold_in(jax.random.key(seed[0]), seed[1])
+    run = functools.partial(_decode_copy, shape=shape, drawing=drawing)
+    cache, drawn = _on_each_copy(run, model, (key, patience), cache, slots)
+    everywhere = NamedSharding(model.mesh, PartitionSpec())
+    return _placed(cache, model, shape), jax.lax.with_sharding_constraint(drawn, everywhere)
 
 
-def _decode_shard(
-    state: Decoding, model: Model, queue: Queue, key: PRNGKeyArray, vocabulary: Vocabulary, settings: Sampling
-) -> Decoding:
-    chunk, last_tick = tiles().prefill, state.ticks[0] + TICKS_PER_CALL
+class _Loop(NamedTuple):
+    cache: Cache
+    drawn: Drawn
+    tokens: PerSlot
+    busy: Bool[Array, " slots"]
+    going: Bool[Array, ""]
 
-    def waiting(state: Decoding) -> Bool[Array, ""]:
-        return state.admitted[0] < jnp.count_nonzero(queue.limits)
 
-    def admit(state: Decoding) -> Decoding:
-        """Gives a free slot to the next rollout. A prompt is computed once for all of its samples."""
-        rollout, slot = state.admitted[0], jnp.argmin(state.busy)
-        prompt, last = queue.prompts[rollout], queue.prompt_lengths[rollout] - 1
+def _decode_copy(
+    model: Model, shared: tuple[PRNGKeyArray, Array], cache: Cache, slots: Slots, shape: SamplerShape, drawing: Drawing
+) -> tuple[Cache, Drawn]:
+    (key, patience), vocabulary = shared, drawing.vocabulary
 
-        def prefill(index: Array, cache: Cache) -> Cache:
-            columns = index * chunk + jnp.arange(chunk)[None]
-            return model(prompt[columns], jnp.where(columns < last, columns, -1), cache)[1]
+    def tick(loop: _Loop) -> _Loop:
+        drawn = loop.drawn
+        positions = jnp.where(loop.busy, slots.positions + drawn.ticks, -1)
+        hidden, cache = _extend(model, loop.cache, loop.tokens[:, None], positions[:, None], slots.tables)
 
-        chunks = jnp.where(queue.repeats[rollout] & (rollout > 0), 0, -(-last // chunk))
-        prefilled = jax.lax.fori_loop(0, chunks, prefill, state.prefilled)
-        return state._replace(
-            rollouts=state.rollouts._replace(started=state.rollouts.started.at[rollout].set(state.ticks[0])),
-            prefilled=prefilled,
-            cache=state.cache.with_slot(slot, prefilled),
-            admitted=state.admitted + 1,
-            busy=state.busy.at[slot].set(True),
-            rollout=state.rollout.at[slot].set(rollout),
-            token=state.token.at[slot].set(prompt[last]),
-        )
-
-    def choose(logprobs: Float32[Array, " vocab"], number: Array, index: Array) -> Int[Array, ""]:
-        if settings.temperature == 0:
-            return jnp.argmax(logprobs)
-        if settings.top_p < 1:
-            logprobs = nucleus(logprobs, settings.top_p)
-        return draw(jax.random.fold_in(jax.random.fold_in(key, number), index), logprobs)
-
-    def tick(state: Decoding) -> Decoding:
-        state = jax.lax.while_loop(lambda state: ~state.busy.all() & waiting(state), admit, state)
-        out, index = state.rollouts, state.rollouts.lengths[state.rollout]
-        positions = jnp.where(state.busy, queue.prompt_lengths[state.rollout] - 1 + index, 0)
-        hidden, cache = model(state.token[:, None], positions[:, None], state.cache)
+        # The head splits the vocabulary over the devices; drawing splits the slots, and so needs no collective.
         logits = constrain(project(hidden[:, 0], model.head, model.dtype), None, "vocab")
-        logprobs = vocabulary.logprobs(logits, settings.temperature or 1.0)
-        token = jax.vmap(choose)(logprobs, queue.numbers[state.rollout], index)
-        logprob = pick(vocabulary.merge_stops(logprobs), vocabulary.merged_ids(token))
+        logprobs = drawing.logprobs(constrain(logits, "tokens"))
+        tokens = jax.vmap(drawing.choose, (None, 0, 0, 0))(key, slots.numbers, slots.indices + drawn.ticks, logprobs)
+        chosen = pick(vocabulary.merge_stops(logprobs), vocabulary.merged_ids(tokens))
+        tokens, chosen = constrain(tokens), constrain(chosen)
 
-        row = jnp.where(state.busy, state.rollout, len(out.lengths))  # writes by idle slots fall off the end
-        rollouts = out._replace(
-            tokens=out.tokens.at[row, index].set(token, mode="drop"),
-            logprobs=out.logprobs.at[row, index].set(logprob, mode="drop"),
-            lengths=out.lengths.at[row].add(1, mode="drop"),
+        drawn = Drawn(
+            tokens=drawn.tokens.at[:, drawn.ticks].set(tokens),
+            logprobs=drawn.logprobs.at[:, drawn.ticks].set(chosen),
+            counts=drawn.counts + loop.busy,
+            ticks=drawn.ticks + 1,
+            pages_read=drawn.pages_read + pages_read(positions + 1, shape.page, model.decoding),
         )
-        busy = state.busy & ~vocabulary.is_stop(token) & (index + 1 < queue.limits[state.rollout])
-        return state._replace(rollouts=rollouts, cache=cache, ticks=state.ticks + 1, busy=busy, token=token)
+        busy = loop.busy & ~vocabulary.is_stop(tokens) & (drawn.counts < slots.budgets)
+        ended = (slots.budgets > 0) & ~busy
+        # All copies take the same number of ticks, since a collective that only some reach never returns.
+        any_busy, all_ended = jax.lax.psum(jnp.stack([busy.sum(), ended.sum()]), ROW_AXES)
+        return _Loop(cache, drawn, tokens, busy, (any_busy > 0) & (all_ended < patience))
 
-    return jax.lax.while_loop(
-        lambda state: (state.busy.any() | waiting(state)) & (state.ticks[0] < last_tick), tick, state
-    )
+    size, zero = (shape.slots, shape.ticks), jnp.int32(0)
+    nothing = Drawn(jnp.zeros(size, jnp.int32), jnp.zeros(size), jnp.zeros_like(slots.tokens), zero, zero)
+    start = _Loop(cache, nothing, slots.tokens, slots.budgets > 0, jnp.bool(True))
+    end = jax.lax.while_loop(lambda loop: loop.going, tick, start)
+    return end.cache, end.drawn

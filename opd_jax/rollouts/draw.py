@@ -1,12 +1,32 @@
 """Drawing one token from a distribution."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int, PRNGKeyArray
 
-from opd_jax.objectives.divergences import IMPOSSIBLE
+from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs
+from opd_jax.objectives.vocabulary import Vocabulary
 
 _BLOCK = 256
+
+
+class Drawing(NamedTuple):
+    vocabulary: Vocabulary
+    temperature: float  # 0 is greedy
+    top_p: float
+
+    def logprobs(self, logits: Float32[Array, "slots any_rows"]) -> LogProbs:
+        return self.vocabulary.logprobs(logits, self.temperature or 1.0)
+
+    def choose(self, key: PRNGKeyArray, number: Array, index: Array, logprobs: Float32[Array, " vocab"]) -> Array:
+        """The token at `index` of the rollout with this `number`."""
+        if self.temperature == 0:
+            return jnp.argmax(logprobs)
+        if self.top_p < 1:
+            logprobs = nucleus(logprobs, self.top_p)
+        return draw(jax.random.fold_in(jax.random.fold_in(key, number), index), logprobs)
 
 
 def draw(key: PRNGKeyArray, logprobs: Float32[Array, " vocab"]) -> Int[Array, ""]:

@@ -14,10 +14,9 @@ from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation
 from opd_jax.models.model import Model
-from opd_jax.parallel.devices import device_bytes
+from opd_jax.parallel.devices import divide_up
 from opd_jax.parallel.parts import my_part
-from opd_jax.rollouts.cache import default_slots
-from opd_jax.rollouts.sampler import Sampler
+from opd_jax.rollouts.sampler import Sampler, shape_for
 
 # More rollouts than slots in each call, so that a finished rollout's slot finds new work.
 _ROLLOUTS_PER_SLOT = 8
@@ -59,19 +58,19 @@ class Generator:
     def __call__(
         self, model: Model, conversations: Iterable[Conversation], describe: Describe[Result], done: int = 0
     ) -> Iterator[list[Result]]:
-        """The rollouts after the first `done`, in order, some at a time. Each host describes those it sampled."""
+        """The rollouts after the first `done`, in order, some at a time. The hosts share the describing."""
         part = my_part(model.mesh)
-        length = self.width + self.sampling.max_new_tokens
-        slots = part.shards * (self.sampling.slots or default_slots(model, length, device_bytes()))
-        capacity = min(-(-self.count // part.parts), _ROLLOUTS_PER_SLOT * slots)
-        sampler = Sampler(self.chat.vocabulary, self.sampling, self.seed, capacity, self.width)
+        shape = shape_for(model, self.sampling, max(self.count, 1), self.width)
+        capacity = _ROLLOUTS_PER_SLOT * shape.copies * shape.slots
+        sampler = Sampler(self.chat.vocabulary, self.sampling, self.seed, capacity, self.width, shape)
         queue = itertools.islice((item for item in conversations for _ in range(self.samples)), done, None)
         with progress_bar() as bar:
             job = bar.add_task("sampling", total=self.count, completed=done)
-            while chunk := list(itertools.islice(queue, capacity * part.parts)):
-                own = slice(part.number * capacity, (part.number + 1) * capacity)
-                prompts = self.chat.prompts([item.prompt for item in chunk[own]])
-                episodes = sampler(model, prompts, numbers=range(done, done + len(chunk))[own])
+            while chunk := list(itertools.islice(queue, capacity)):
+                prompts = self.chat.prompts([item.prompt for item in chunk])
+                episodes = sampler(model, prompts, numbers=range(done, done + len(chunk)))
                 done += len(chunk)
                 bar.update(job, completed=done, description=f"sampled {done} of {self.count}")
-                yield list(itertools.chain(*part.gather(describe(chunk[own], episodes))))
+                share = divide_up(len(chunk), part.parts)
+                own = slice(part.number * share, (part.number + 1) * share)
+                yield list(itertools.chain(*part.gather(describe(chunk[own], episodes[own]))))

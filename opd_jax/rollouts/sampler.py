@@ -1,9 +1,9 @@
-"""The host's side of sampling: prompts in, episodes out."""
+"""Sampling: prompts in, episodes out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from opd_jax.config import Sampling
@@ -11,35 +11,60 @@ from opd_jax.data.batch import Episode, Ids
 from opd_jax.models.model import Model
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel import hosts
-from opd_jax.parallel.devices import device_bytes, round_up, tiles
-from opd_jax.parallel.parts import local_rows, my_part, shard_rows
+from opd_jax.parallel.chips import MEMORY_MARGIN, bytes_in_use, this_chip
+from opd_jax.parallel.devices import round_up, tiles
+from opd_jax.parallel.mesh import copies_mesh
 from opd_jax.parallel.signals import stop_if_signalled
-from opd_jax.rollouts.cache import default_slots
-from opd_jax.rollouts.decode import Queue, Rollouts, decode, sampling_copy, start_decoding
+from opd_jax.rollouts.draw import Drawing
+from opd_jax.rollouts.engine import Counters, Engine
+from opd_jax.rollouts.forecast import Demand, best_sampler
+from opd_jax.rollouts.pauses import OnStop, Pauses
+from opd_jax.rollouts.rollout import Rollout
+from opd_jax.rollouts.scheduler import Scheduler
+from opd_jax.rollouts.shape import SamplerShape
+from opd_jax.rollouts.weights import sampling_copy
+
+_IDLE_SHARE = 1 / 16  # of the slots, at which refilling them is worth a visit to the host
+
+
+class Rollouts(NamedTuple):
+    episodes: list[Episode]
+    started: Ids  # the tick at which each first had a slot
+    counters: Counters
+
+    @property
+    def lengths(self) -> Ids:
+        return np.array([len(episode.completion) for episode in self.episodes])
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Calls with at most `capacity` prompts on a host, of at most `prompt_width` tokens, share one program."""
+    """Calls with at most `capacity` prompts, of at most `prompt_width` tokens, share their compiled programs."""
 
     vocabulary: Vocabulary
     settings: Sampling
     seed: int = 0
     capacity: int = 0
     prompt_width: int = 0
+    shape: SamplerShape | None = None  # for such calls; by default, it is chosen for the memory that is free
 
     def __call__(
-        self, model: Model, prompts: Sequence[Ids], step: int = 0, numbers: Sequence[int] = ()
+        self,
+        model: Model,
+        prompts: Sequence[Ids],
+        step: int = 0,
+        numbers: Sequence[int] = (),
+        on_stop: OnStop | None = None,
     ) -> list[Episode]:
-        """One rollout per entry of this host's `prompts`; repeat a prompt, in a run, for several samples of it.
+        """One rollout per prompt; repeat a prompt, in a run, for several samples of it.
 
-        The random draws depend only on the seed, `step`, and the rollouts' `numbers`, by default 0, 1, 2...
+        Every host passes all the prompts, and gets all the episodes. The random draws depend only on the seed, `step`,
+        the token's index and the rollout's entry in `numbers`, by default 0, 1, 2...
+
+        With `on_stop`, a rollout pauses at each stop token until the future gives it more tokens, or None to end it.
+        Those tokens count towards the limit, and are masked out of the episode.
         """
-        out, episodes = self.roll_out(model, prompts, step, numbers), []
-        for prompt, tokens, logprobs, length in zip(prompts, out.tokens, out.logprobs, out.lengths, strict=True):
-            finished = tokens[length - 1] in self.vocabulary.stop_ids
-            episodes.append(Episode(prompt, tokens[:length], finished, sampler_logprobs=logprobs[:length]))
-        return episodes
+        return self.roll_out(model, prompts, step, numbers, on_stop=on_stop).episodes
 
     def roll_out(
         self,
@@ -48,28 +73,53 @@ class Sampler:
         step: int = 0,
         numbers: Sequence[int] = (),
         limits: Sequence[int] = (),
+        on_stop: OnStop | None = None,
     ) -> Rollouts:
         """`limits` may give each rollout a limit of its own, from 1 to `settings.max_new_tokens`."""
-        count, shards = len(prompts), my_part(model.mesh).shards
-        needed = [max(self.capacity, count, 1), max(self.prompt_width, *map(len, prompts), 1)]
-        size, width = map(round_up, np.max(hosts.gather(needed), axis=0).tolist(), (shards, tiles().prefill))
-        per_shard = round_up(count, shards) // shards
-        rows = np.array([index // per_shard * (size // shards) + index % per_shard for index in range(count)], int)
+        if not prompts:
+            return Rollouts([], np.zeros(0, int), Counters([]))
+        numbers = numbers or range(len(prompts))
+        limits = limits or [self.settings.max_new_tokens] * len(prompts)
+        rollouts = [Rollout(index, *each) for index, each in enumerate(zip(numbers, prompts, limits, strict=True))]
 
-        tokens = np.zeros((size, width), np.int32)
-        lengths, new_tokens, draws = np.zeros((3, size), np.int32)
-        for row, prompt in zip(rows, prompts, strict=True):
-            tokens[row, : len(prompt)], lengths[row] = prompt, len(prompt)
-        new_tokens[rows], draws[rows] = limits or self.settings.max_new_tokens, numbers or range(count)
-        repeats = (tokens == np.roll(tokens, 1, axis=0)).all(1) & (lengths == np.roll(lengths, 1))
-        queue = shard_rows(Queue._make((tokens, lengths, repeats, new_tokens, draws)), model.mesh)
+        width = max(map(len, prompts))
+        shape = self.shape
+        if shape is None or width > round_up(self.prompt_width, shape.chunk):
+            shape = shape_for(model, self.settings, max(self.capacity, len(prompts)), max(self.prompt_width, width))
+        copy = sampling_copy(model, copies_mesh(model.mesh, shape.tensor))
+        drawing = Drawing(self.vocabulary, self.settings.temperature, self.settings.top_p)
+        engine = Engine(copy, shape, drawing, self.seed, step)
+        _run(Scheduler(rollouts, shape), engine, Pauses(on_stop) if on_stop else None)
+        started = np.array([rollout.started for rollout in rollouts])
+        return Rollouts([rollout.episode() for rollout in rollouts], started, engine.counters)
 
-        slots = self.settings.slots or default_slots(model, width + self.settings.max_new_tokens, device_bytes())
-        settings = self.settings.model_copy(update={"slots": min(slots, size // shards)})
-        key = jax.random.fold_in(jax.random.key(self.seed), step)
-        model = sampling_copy(model)
-        state, done = start_decoding(model, queue, settings), False
-        while not done:
-            stop_if_signalled()
-            state, done = decode(state, model, queue, key, self.vocabulary, settings)
-        return jax.tree.map(lambda x: x[rows], local_rows(state.rollouts))
+
+def _run(scheduler: Scheduler, engine: Engine, pauses: Pauses | None) -> None:
+    slots = engine.shape.copies * engine.shape.slots
+    while scheduler.unfinished:
+        stop_if_signalled()
+        scheduler.prepare()
+        engine.run_jobs(scheduler.copies)
+        eager = scheduler.waiting or pauses is not None
+        extended = engine.decode(scheduler.copies, patience=max(1, int(slots * _IDLE_SHARE)) if eager else slots)
+        for rollout in extended:
+            if rollout.stopped and pauses is not None:
+                pauses.add(rollout)
+            elif rollout.stopped or not rollout.room:
+                scheduler.finish(rollout)
+        if pauses is not None:
+            for rollout, tokens in pauses.replies(idle=not extended):
+                if tokens is None:
+                    scheduler.finish(rollout)
+                else:
+                    scheduler.resume(rollout, tokens)
+    engine.counters.evictions = scheduler.evictions
+
+
+def shape_for(model: Model, settings: Sampling, rollouts: int, prompt_width: int) -> SamplerShape:
+    """For the memory that is free now on every host."""
+    chip = this_chip()
+    free = min(hosts.gather(chip.memory * (1 - MEMORY_MARGIN) - bytes_in_use()))
+    free -= free % (chip.memory / 64)  # so that a little more or less in use compiles nothing new
+    demand = Demand(rollouts, round_up(prompt_width, tiles().prefill), settings.max_new_tokens)
+    return best_sampler(model, settings, demand, chip, free).shape

@@ -1,8 +1,9 @@
 """Fixes a run's meshes and the shapes of its three steps, so that each compiles once."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import jax
 
 from opd_jax.checkpoints.compatibility import check_context, common_context
 from opd_jax.checkpoints.load import Loader
@@ -10,9 +11,10 @@ from opd_jax.checkpoints.resolve import StoredModel
 from opd_jax.config import Config
 from opd_jax.data.chat import Chat
 from opd_jax.data.sources import Conversations, Documents
-from opd_jax.parallel.devices import tiles
-from opd_jax.parallel.mesh import row_shards
+from opd_jax.parallel import hosts
+from opd_jax.parallel.chips import this_chip
 from opd_jax.rollouts.sampler import Sampler
+from opd_jax.training.costs import Lengths, Roles, best_costs
 
 
 class Sizing(NamedTuple):
@@ -26,20 +28,30 @@ def size_run(
     config: Config, models: Sequence[StoredModel], sources: Sequence[Conversations | Documents], chat: Chat
 ) -> Sizing:
     """`models` are the student, then the teachers that share its devices."""
-    loader, share = Loader.suited_to(models, config.mesh, config.dtype, config.attention), config.batch.rollout_share
-    longest = max(source.longest_episode() for source in sources) if share < 1 else 1
-    width, group = 0, float(longest)  # `group` is the tokens that one row of data brings
+    lengths = _measure(config, sources, common_context(models))
+    names = [teacher.name for teacher in models[1:]]
+    shared_base = names.index(models[0].name) if models[0].name in names else None
+    roles = Roles(models[0].architecture, [teacher.architecture for teacher in models[1:]], shared_base)
+    chip = this_chip()
+    chip = chip._replace(memory=min(hosts.gather(chip.memory)))
+    costs = best_costs(config, roles, lengths, chip, jax.device_count())
+
+    loader = Loader.suited_to(models, costs.mesh, config.dtype, config.attention)
+    rollouts = config.batch.prompts * config.batch.samples_per_prompt
+    shape = costs.sampler.shape if costs.sampler else None
+    sampler = Sampler(chat.vocabulary, config.sampling, config.seed, rollouts, lengths.prompt, shape)
+    return Sizing(loader, sampler, lengths.longest, costs.micro_tokens)
+
+
+def _measure(config: Config, sources: Sequence[Conversations | Documents], context: int) -> Lengths:
+    share, new_tokens = config.batch.rollout_share, config.sampling.max_new_tokens
+    text = max(source.longest_episode() for source in sources) if share < 1 else 1
+    prompt, longest, group = 1, text, float(text)
     for source in sources:
         if share and isinstance(source, Conversations):
             ours, either = source.longest_prompts()
-            check_context(either, config.sampling.max_new_tokens, common_context(models))
-            width, longest = max(width, ours), max(longest, either - 1 + config.sampling.max_new_tokens)
-            group = max(
-                group, source.mean_prompt_tokens() + config.batch.samples_per_prompt * config.sampling.max_new_tokens
-            )
-    # By default, a small batch is split evenly, so that no micro-batch is mostly padding.
-    tokens = group * config.batch.prompts / config.optimizer.updates_per_batch / row_shards(loader.mesh)
-    even = math.ceil(tokens / math.ceil(tokens / tiles().micro_batch))
-    rollouts = config.batch.prompts * config.batch.samples_per_prompt
-    sampler = Sampler(chat.vocabulary, config.sampling, config.seed, rollouts, width)
-    return Sizing(loader, sampler, longest, config.batch.micro_tokens or even)
+            check_context(either, new_tokens, context)
+            prompt = max(prompt, ours)
+            longest = max(longest, either - 1 + new_tokens)
+            group = max(group, source.mean_prompt_tokens() + config.batch.samples_per_prompt * new_tokens)
+    return Lengths(prompt, text, longest, group)

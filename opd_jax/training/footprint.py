@@ -1,18 +1,12 @@
 """Estimates of the memory that the update step needs on each device."""
 
-import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from opd_jax.models.model import Model
 from opd_jax.parallel.devices import tiles
-from opd_jax.parallel.mesh import ROW_AXES
-
-
-def device_bytes_of(arrays: Iterable[Any]) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+from opd_jax.parallel.mesh import ROW_AXES, device_bytes_of
 
 
 def activation_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> int:
@@ -28,12 +22,12 @@ def activation_bytes(student: Model, teachers: Sequence[Model], length: int, rem
     # One layer at work, with its weights gathered and their gradient not yet scattered.
     gathered = student.shapes("float32", ROW_AXES)
     layer = (
-        device_bytes_of(x for name, x in gathered.items() if name.startswith("block.")) / spec.repeats / len(spec.block)
+        device_bytes_of([x for name, x in gathered.items() if name.startswith("block.")])
+        / spec.repeats
+        / len(spec.block)
     )
     working = (
-        length * size * (6 * spec.width + 2 * attention + 5 * inner)
-        + 2 * layer
-        + device_bytes_of(student.trainable.values())
+        length * size * (6 * spec.width + 2 * attention + 5 * inner) + 2 * layer + device_bytes_of(student.trainable)
     )
 
     # The head at work: several copies of a chunk's logits, the gathered heads, and the hidden states.

@@ -1,0 +1,58 @@
+"""What each kind of chip can do, for predicting memory and time."""
+
+from typing import NamedTuple
+
+import jax
+
+GIB = 1 << 30
+# Estimates of memory can be this far out, so this share of a device is left unplanned.
+MEMORY_MARGIN = 0.05
+
+
+class Chip(NamedTuple):
+    platform: str
+    names: tuple[str, ...]  # found in JAX's `device_kind`
+    memory: float  # bytes that JAX can use; on a GPU it takes 75% unless told otherwise
+    flops: float  # dense bfloat16, per second
+    bandwidth: float  # of memory, in bytes per second
+    link: float  # bytes per second that it can send to other chips
+    latency: float  # assumed seconds for an empty collective
+    node: int = 1 << 16  # chips that the links join
+    network: float = 0  # bytes per second beyond those
+
+    def exchange_seconds(self, size: float, chips: int, spread: int = 1) -> float:
+        """To gather or scatter `size` bytes among `chips` that lie `spread` apart. An all-reduce does both."""
+        if chips == 1:
+            return 0.0
+        rate = self.link
+        if chips * spread > self.node:  # those on one node share what crosses the network
+            rate = min(rate, self.network * max(1, self.node // spread))
+        return self.latency / 2 + size * (chips - 1) / chips / rate
+
+
+# A TPU's link is both directions of one axis of its torus. A GPU node has NVLink, and a network card for each GPU.
+CHIPS = {
+    "v4": Chip("tpu", ("TPU v4",), 32 * GIB, 275e12, 1200e9, 90e9, 8e-6),
+    "v5e": Chip("tpu", ("TPU v5 lite", "TPU v5e"), 16 * GIB, 197e12, 819e9, 90e9, 8e-6),
+    "v5p": Chip("tpu", ("TPU v5",), 95 * GIB, 459e12, 2765e9, 180e9, 8e-6),
+    "v6e": Chip("tpu", ("TPU v6",), 32 * GIB, 918e12, 1638e9, 180e9, 8e-6),
+    "a100": Chip("gpu", ("A100",), 0.75 * 80 * GIB, 312e12, 2039e9, 300e9, 10e-6, 8, 25e9),
+    "h100": Chip("gpu", ("H100",), 0.75 * 80 * GIB, 989e12, 3350e9, 450e9, 10e-6, 8, 50e9),
+    "h200": Chip("gpu", ("H200",), 0.75 * 141e9, 989e12, 4800e9, 450e9, 10e-6, 8, 50e9),
+}
+# Simulated devices share their cores, so splitting a layer among them never pays.
+_CPU = Chip("cpu", (), 32 * GIB, 1e11, 2e10, 1e9, 1.0)
+_LIKELIEST = {"cpu": _CPU, "gpu": CHIPS["a100"], "tpu": CHIPS["v6e"]}
+
+
+def this_chip() -> Chip:
+    """The table's entry for this host's devices, with the memory that they report."""
+    device = jax.local_devices()[0]
+    known = (chip for chip in CHIPS.values() if any(name in device.device_kind for name in chip.names))
+    chip = next(known, _LIKELIEST[device.platform])
+    return chip._replace(memory=(device.memory_stats() or {}).get("bytes_limit", chip.memory))
+
+
+def bytes_in_use() -> int:
+    """On the fullest of this host's devices. A CPU reports none."""
+    return max((device.memory_stats() or {}).get("bytes_in_use", 0) for device in jax.local_devices())

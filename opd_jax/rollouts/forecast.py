@@ -1,0 +1,169 @@
+"""Chooses the sampler's shape, by predicting the memory and time of each that is possible."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from opd_jax.config import Sampling
+from opd_jax.errors import UserError
+from opd_jax.models.architecture import FULL
+from opd_jax.models.flops import Work, flops
+from opd_jax.models.model import Model
+from opd_jax.models.paged import TABLE_MULTIPLE
+from opd_jax.models.placement import tensor_sizes
+from opd_jax.parallel.chips import Chip
+from opd_jax.parallel.devices import divide_up, on_cpu, round_up, tiles
+from opd_jax.parallel.mesh import abstract_mesh, device_bytes_of
+from opd_jax.rollouts.decode import abstract_cache
+from opd_jax.rollouts.shape import SamplerShape
+from opd_jax.rollouts.weights import abstract_copy
+
+# Rollouts are taken to need a third of their limit on average, for the number of slots worth having.
+_SLOTS_PER_FULL_ROLLOUT = 3
+_FEWEST_SLOTS = 64
+_HEADROOM = 1 / 16
+_CPU_POOL_TOKENS = 1 << 16  # a CPU's memory is not ours to fill, and clearing it takes time
+
+
+class Demand(NamedTuple):
+    """The most that one call of the sampler asks for."""
+
+    rollouts: int
+    prompt: int  # tokens
+    new_tokens: int
+    samples: int = 1  # of each prompt
+
+
+class Counts(NamedTuple):
+    """For one copy."""
+
+    ticks: float
+    cache_read: float  # tokens, by each attention layer
+    chunks: float  # of prefill
+
+
+class Forecast(NamedTuple):
+    shape: SamplerShape
+    memory: dict[str, int]  # bytes on each device, by part
+    counts: Counts
+    seconds: float
+
+
+def best_sampler(model: Model, settings: Sampling, demand: Demand, chip: Chip, free_bytes: float) -> Forecast:
+    """The fastest that fits `free_bytes` on each of the model's devices, or else the smallest. It needs no weights."""
+    devices = model.mesh.size
+    if devices % (settings.tensor or 1):
+        raise UserError(f"sampling.tensor={settings.tensor} must divide the {devices} devices in use.")
+
+    def rank(option: Forecast) -> tuple[float, float]:
+        return max(0, sum(option.memory.values()) - free_bytes), option.seconds
+
+    sizes = [settings.tensor] if settings.tensor else tensor_sizes(model.architecture, devices)
+    return min((forecast(model, settings, demand, chip, free_bytes, tensor) for tensor in sizes), key=rank)
+
+
+def forecast(model: Model, settings: Sampling, demand: Demand, chip: Chip, free_bytes: float, tensor: int) -> Forecast:
+    copies, page = model.mesh.size // tensor, tiles().page
+    copy = abstract_copy(model, abstract_mesh(copies, 1, tensor))
+    longest = divide_up(demand.prompt - 1 + demand.new_tokens, page)
+    dtype = model.dtype if settings.cache_dtype == "auto" else settings.cache_dtype
+    least = SamplerShape(
+        copies, tensor, 1, longest + 1, page, round_up(longest, TABLE_MULTIPLE), tiles().prefill, dtype, 0
+    )
+
+    # Memory is linear in the slots and the pages.
+    base = sum(_memory(copy, least).values())
+    per_page = sum(_memory(copy, least._replace(pages=least.pages + 1)).values()) - base
+    per_slot = sum(_memory(copy, least._replace(slots=2)).values()) - base
+    spare = max(0, free_bytes - base)
+
+    def pages_beside(slots: int) -> int:
+        allowed = [least.pages + (spare - (slots - 1) * per_slot) // max(per_page, 1)]
+        if settings.cache_tokens:
+            allowed.append(settings.cache_tokens // page)
+        elif on_cpu():
+            allowed.append(_CPU_POOL_TOKENS // page)
+        return int(max(least.pages, min(allowed)))
+
+    queued = divide_up(demand.rollouts, copies)
+    affordable = 1 + int(spare / 2 // per_slot)
+    worthwhile = max(_FEWEST_SLOTS, round_up(_SLOTS_PER_FULL_ROLLOUT * pages_beside(1) // longest, 32))
+    slots = min(queued, affordable, settings.slots or min(worthwhile, tiles().slots))
+
+    pages, enough = pages_beside(slots), (slots + 1) * longest + 1
+    if pages >= enough:
+        shape = least._replace(slots=slots, pages=enough)
+    else:
+        shape = least._replace(slots=slots, pages=pages, headroom=int(pages * _HEADROOM))
+    counts = predict_counts(shape, demand)
+    return Forecast(shape, _memory(copy, shape), counts, _seconds(copy, shape, demand, counts, chip, per_page))
+
+
+def _memory(copy: Model, shape: SamplerShape) -> dict[str, int]:
+    spec = copy.architecture
+    logits = 4 * 3 * shape.slots * spec.vocab_rows // shape.tensor
+    scores = 4 * 2 * shape.chunk * tiles().cached * spec.heads // shape.tensor
+    inner = spec.mlp_width * (spec.experts.active if spec.experts else 1) // shape.tensor
+    return {
+        "sampler": device_bytes_of(copy.weights),
+        "cache": device_bytes_of(abstract_cache(copy, shape)),
+        "decoding": logits + scores + 4 * shape.chunk * (4 * spec.width + 2 * inner),
+    }
+
+
+@functools.lru_cache(256)
+def predict_counts(shape: SamplerShape, demand: Demand) -> Counts:
+    """With every rollout as long as its limit. It follows their lengths in strides, and knows nothing of pages' ids."""
+    queued = divide_up(demand.rollouts, shape.copies)
+    followed = min(queued, 16 * shape.slots)
+    stride = shape.ticks * divide_up(demand.new_tokens, 256 * shape.ticks)
+    shared = (demand.prompt - 1) // shape.page
+    first_of_group = np.arange(followed) % demand.samples == 0
+
+    drawn = np.zeros(followed, int)  # of those not yet finished, oldest first
+    ticks = running = 0
+    chunks = np.sum(first_of_group) * (demand.prompt - 1) / shape.chunk
+    while len(drawn):
+        front = drawn[: shape.slots]
+        pages = -(-(demand.prompt - 1 + np.minimum(front + stride, demand.new_tokens)) // shape.page)
+        borrowed = shared * ~first_of_group[-len(drawn) :][1 : len(front)]
+        used = np.cumsum(pages - np.append(0, borrowed))
+        kept = min(running, int(np.sum(used <= shape.pages)))
+        running = max(1, kept, int(np.sum(used <= shape.pages - shape.headroom)))
+        redone = front[kept:running]
+        chunks += np.sum(np.ceil((demand.prompt + redone[redone > 0]) / shape.chunk))
+
+        step = min(stride, demand.new_tokens - drawn[0])
+        ticks += step
+        drawn[:running] += step
+        finished = int(np.sum(drawn >= demand.new_tokens))
+        drawn, running = drawn[finished:], running - finished
+
+    lengths = demand.prompt + np.arange(demand.new_tokens)
+    read = queued * shape.page * np.sum(-(-lengths // shape.page))
+    return Counts(float(ticks * queued / followed), float(read), float(chunks * queued / followed))
+
+
+def _seconds(copy: Model, shape: SamplerShape, demand: Demand, counts: Counts, chip: Chip, page_bytes: int) -> float:
+    """At the chip's peak rates. Products wait for memory or arithmetic; the cache and collectives come on top."""
+    spec = copy.architecture
+    states = device_bytes_of(
+        [x for x, kind in zip(abstract_cache(copy, shape), spec.block, strict=True) if kind != FULL]
+    )
+
+    def one_pass(work: Work) -> float:
+        experts = {name: x for name, x in copy.weights.items() if ".experts." in name}
+        unread = 0.0 if spec.tied_head else device_bytes_of(copy.weights["embed_tokens.weight"])
+        if spec.experts:
+            unread += device_bytes_of(experts) * (1 - spec.experts.active / spec.experts.total) ** work.tokens
+        reading = (device_bytes_of(copy.weights) - unread) / chip.bandwidth
+        arithmetic = flops(copy, work) / shape.tensor / chip.flops
+        all_reduce = 2 * chip.exchange_seconds(work.tokens * copy.exchanged_bytes, shape.tensor)
+        logits = chip.exchange_seconds(4 * work.outputs * spec.vocab_rows / shape.tensor, shape.tensor)
+        return max(reading, arithmetic) + (2 * len(spec.block) + 1) * all_reduce + logits
+
+    tick = one_pass(Work(shape.slots, 0, shape.slots)) + 2 * states / chip.bandwidth
+    chunk = one_pass(Work(shape.chunk, shape.chunk * (demand.prompt + demand.new_tokens) // 4, 0))
+    cache = counts.cache_read / shape.page * page_bytes / chip.bandwidth
+    return counts.ticks * tick + counts.chunks * chunk + cache

@@ -1,0 +1,148 @@
+"""`opd plan --compile`: XLA's own compiler for some chips, on a machine that need not have them.
+
+It runs in a process of its own, which opens no accelerator and whose patches and traces reach nothing else.
+"""
+
+import json
+import math
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+from opd_jax.config import Config
+from opd_jax.errors import UserError
+from opd_jax.parallel.chips import CHIPS
+from opd_jax.parallel.devices import assuming, divide_up
+from opd_jax.parallel.mesh import device_bytes_of, make_mesh
+from opd_jax.studies.programs import sampling_programs, updating_programs
+from opd_jax.training.costs import Costs, Roles, abstract_cast
+
+ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "0",
+    "JAX_ENABLE_COMPILATION_CACHE": "0",
+}
+# Compute capability, multiprocessors, KiB of shared memory in each, MiB of L2, and GHz.
+_GPUS = {"a100": (8, 108, 164, 40, 1.41), "h100": (9, 132, 228, 50, 1.98), "h200": (9, 132, 228, 50, 1.98)}
+_TPU_AXES = {"v4": 3, "v5p": 3, "v5e": 2, "v6e": 2}
+
+
+def compiled_bytes(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -> dict[str, int]:
+    """The peak on each device while sampling, and while updating."""
+    extra, modules = ("cuda", ("jax_cuda12_plugin", "jax_cuda13_plugin")) if kind in _GPUS else ("tpu", ("libtpu",))
+    if not any(map(find_spec, modules)):
+        raise UserError(
+            f'--compile needs the compiler for {kind}, though no such chip: pip install "opd_jax[{extra}]".'
+        )
+    job = pickle.dumps((config, roles, costs, kind, chips))
+    result = subprocess.run(
+        [sys.executable, "-m", __name__], input=job, capture_output=True, env=os.environ | ENVIRONMENT
+    )
+    if result.returncode:
+        raise UserError(f"Compiling for {kind}:{chips} failed:\n{result.stderr.decode()[-2000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -> dict[str, int]:
+    """Each program's own arguments, results and temporaries, plus the resident arrays that it is not handed."""
+    resident = sum(costs.resident.values())
+    with absent_devices(kind, chips) as devices:
+        cast = abstract_cast(config, roles, make_mesh(costs.mesh.data, costs.mesh.fsdp, costs.mesh.tensor, devices))
+        phases = {"updating": updating_programs(config, cast, costs.row_length)}
+        if costs.sampler:
+            phases["sampling"] = sampling_programs(config, cast, costs.sampler.shape)
+        teacher = cast.largest_teacher
+        handed = {
+            "copy": device_bytes_of(cast.student),
+            "score": device_bytes_of(teacher),
+            "update": device_bytes_of([cast.student, teacher and teacher.head]),
+            "apply": device_bytes_of([cast.student.trainable] * (2 if config.teacher.ema else 1))
+            + costs.resident["optimizer"],
+        }
+        handed["score"] -= costs.passing["updating"]["gradients"]  # which wait beside it
+        return {
+            phase: max(resident - handed.get(name, 0) + program_bytes(x.lower().compile()) for name, x in own.items())
+            for phase, own in phases.items()
+        }
+
+
+def program_bytes(compiled: Any) -> int:
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+
+
+@contextmanager
+def absent_devices(kind: str, chips: int) -> Iterator[Sequence[Any]]:
+    """Devices that programs can be compiled for, and not run on."""
+    if kind not in _GPUS:
+        with assuming("tpu"):
+            yield topologies.get_topology_desc(f"{kind}:{_torus(chips, _TPU_AXES[kind])}", "tpu").devices
+        return
+    node = CHIPS[kind].node
+    nodes = f"{divide_up(chips, node)}x1x{min(chips, node)}"
+    devices = topologies.get_topology_desc(platform="cuda", target_config=_describe_gpu(kind), topology=nodes).devices
+    capability = _GPUS[kind][0]
+    # Before it emits cuDNN's attention, JAX asks the GPU that is not here.
+    answers = mock.patch.multiple(
+        "jax._src.cudnn.fused_attention_stablehlo",
+        check_cudnn_version=lambda: 91000,
+        check_compute_capability=lambda least: capability >= float(least),
+        is_cuda_compute_capability_equal=lambda other: capability == float(other),
+    )
+    with assuming("gpu"), answers, jax.default_device(devices[0]):
+        yield devices
+
+
+def _torus(chips: int, axes: int) -> str:
+    """The squarest slice, such as 2x4 or 4x4x4."""
+    sides: list[int] = []
+    for left in range(axes, 0, -1):
+        rest = chips // math.prod(sides)
+        sides.append(max(side for side in range(1, rest + 1) if rest % side == 0 and side**left <= rest))
+    return "x".join(map(str, sides[::-1] if chips == 4 else sides))  # one host's chips are 2x2x1
+
+
+def _describe_gpu(kind: str) -> str:
+    """As XLA's GpuTargetConfigProto."""
+    capability, cores, shared, l2, clock = _GPUS[kind]
+    extension = "feature_extension: ACCELERATED_FEATURES" if capability == 9 else ""
+    device = {
+        "core_count": cores,
+        "fpus_per_core": 128 if capability == 9 else 64,
+        "clock_rate_ghz": clock,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 1 << 16,
+        "registers_per_core_limit": 1 << 16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "shared_memory_per_block": 48 << 10,
+        "shared_memory_per_block_optin": (shared - 1) << 10,
+        "shared_memory_per_core": shared << 10,
+        "l2_cache_size": l2 << 20,
+        "memory_bandwidth": int(CHIPS[kind].bandwidth),
+        "device_memory_size": int(CHIPS[kind].memory / 0.75),
+        "cuda_compute_capability": f"{{ major: {capability} {extension} }}",
+    }
+    fields = " ".join(f"{name}: {value}" for name, value in device.items())
+    return (
+        f'platform_name: "CUDA" device_description_str: "NVIDIA {kind.upper()}" gpu_device_info {{ {fields} }} '
+        "runtime_version { major: 12 minor: 9 } dnn_version_info { major: 9 minor: 10 }"
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(*pickle.load(sys.stdin.buffer))))

@@ -1,0 +1,69 @@
+"""A run's jitted programs, traced from shapes alone for the meshes that its plan chose."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from opd_jax.config import Config
+from opd_jax.data.batch import empty_batch
+from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.parallel.mesh import copies_mesh, row_shards, sharding
+from opd_jax.rollouts.decode import abstract_cache, decode, fork, prefill
+from opd_jax.rollouts.draw import Drawing
+from opd_jax.rollouts.engine import blank_chunks, idle_slots
+from opd_jax.rollouts.shape import SamplerShape
+from opd_jax.rollouts.weights import abstract_copy, sampling_copy
+from opd_jax.teachers.interface import Scores
+from opd_jax.teachers.local import _score
+from opd_jax.training.checks import objective_of
+from opd_jax.training.costs import Cast
+from opd_jax.training.optimizer import Recipe
+from opd_jax.training.state import _apply
+from opd_jax.training.update import accumulate_gradients
+
+
+def _by_rows(tree: Any, mesh: Mesh) -> Any:
+    def placed(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh, ("rows",), x.shape))
+
+    return jax.tree.map(placed, tree)
+
+
+def _vocabulary(cast: Cast) -> Vocabulary:
+    """No tokenizer is read. This one has padding and two stop tokens, as real ones do."""
+    rows = min(model.architecture.vocab_rows for model in (cast.student, *cast.teachers))
+    return Vocabulary(rows - 1, rows, (0, 1))
+
+
+def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[str, Any]:
+    mesh = copies_mesh(cast.student.mesh, shape.tensor)
+    copy = abstract_copy(cast.student, mesh)
+    cache = abstract_cache(copy, shape)
+    drawing = Drawing(_vocabulary(cast), config.sampling.temperature, config.sampling.top_p)
+    slots, seed = _by_rows(idle_slots(shape), mesh), np.zeros(2, np.int32)
+    return {
+        "copy": sampling_copy.trace(cast.student, mesh),
+        "prefill": prefill.trace(cache, copy, _by_rows(blank_chunks(shape), mesh), shape),
+        "fork": fork.trace(
+            cache, copy.without_weights(), slots.tokens.update(shape=(shape.copies,)), slots.tokens, shape
+        ),
+        "decode": decode.trace(cache, copy, slots, seed, np.int32(1), shape, drawing),
+    }
+
+
+def updating_programs(config: Config, cast: Cast, length: int) -> dict[str, Any]:
+    student, objective, optimizer = cast.student, objective_of(config), Recipe.of(config.optimizer)
+    batch = _by_rows(empty_batch(row_shards(student.mesh), length), student.mesh)
+    programs, scores = {}, None
+    if cast.largest_teacher and objective.needs.teacher:
+        programs["score"] = _score.trace(cast.largest_teacher, batch)
+        scores = Scores(_by_rows(programs["score"].out_info, student.mesh), cast.largest_teacher.head)
+    weights = student.trainable
+    programs["update"] = accumulate_gradients.trace(
+        weights, student, batch, scores, objective, _vocabulary(cast), remat=config.remat
+    )
+    changing = weights, optimizer.abstract_state(weights), weights if config.teacher.ema else None
+    programs["apply"] = _apply.trace(changing, weights, 1.0, 0.5, student.without_weights(), optimizer)
+    return programs
