@@ -4,7 +4,9 @@ Orbax reaches Cloud Storage through clients of its own, so it is pointed at the 
 """
 
 import io
+import time
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import numpy as np
@@ -15,6 +17,7 @@ from fsspec.registry import _registry
 import opd_jax
 from opd_jax.checkpoints import lock, store
 from opd_jax.files import location
+from opd_jax.models.remote_weights import RemoteFile
 
 
 class Upload(io.BytesIO):
@@ -103,6 +106,31 @@ def test_a_whole_run_in_a_bucket(bucket, distill, finished_run):
     )
     assert len(opd_jax.evaluate_checkpoints("gs://b/run", "qa", "gs://b/prompts.jsonl", **options)) == 3
     assert "Evaluation qa" in opd_jax.report("gs://b/run", "gs://b/report.html").read_text()
+
+
+def test_weights_are_read_from_a_bucket_in_place_and_only_as_far_as_needed(bucket, student, tmp_path, monkeypatch):
+    opd_jax.export(student, "gs://b/model", "bfloat16")
+    np.testing.assert_equal(tiny.weights_of("gs://b/model"), tiny.weights_of(bucket / "model"))
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    table = RemoteFile(location("gs://b/model/model.safetensors")).get_slice("model.embed_tokens.weight")
+    monkeypatch.setattr(Bucket, "cat_file", spy := mock.Mock(wraps=Bucket().cat_file))
+    np.testing.assert_equal(
+        table[10:30].astype(np.float32), tiny.weights_of(bucket / "model")["embed_tokens.weight"][10:30]
+    )
+    assert [call.kwargs["end"] - call.kwargs["start"] for call in spy.call_args_list] == [20 * 32 * 2]
+
+
+def test_one_failed_request_does_not_end_the_heartbeat(bucket):
+    with lock.locked(location("gs://b/run")):
+        with mock.patch.object(Bucket, "_open", side_effect=RuntimeError("503")) as failing:
+            while not failing.called:
+                time.sleep(0.01)
+        seen = (bucket / "run/.lock").read_text()
+        for _ in range(500):
+            if (bucket / "run/.lock").read_text() not in (seen, ""):
+                return
+            time.sleep(0.01)
+    pytest.fail("the lease was not renewed")
 
 
 def test_a_live_run_in_a_bucket_is_refused(bucket, distill):

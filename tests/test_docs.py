@@ -1,4 +1,5 @@
 import re
+import shlex
 from pathlib import Path
 
 import nbclient
@@ -6,6 +7,8 @@ import nbformat
 import pytest
 import tiny
 
+from opd_jax.checkpoints.run import Run
+from opd_jax.cli import main
 from opd_jax.config import Config, flatten
 from opd_jax.objectives.losses import LOSSES
 
@@ -36,6 +39,22 @@ def test_the_python_page_runs(student, teacher, tmp_path, monkeypatch):
     assert (tmp_path / "exported" / "model.safetensors").exists()
     assert (tmp_path / "runs/by-hand/checkpoints/2").exists()
     assert len(names["scores"]) >= 3
+
+
+@pytest.mark.slow
+def test_the_extending_page_runs(distill, tmp_path, monkeypatch):
+    page = (DOCS / "extending.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    Path("ideas.py").write_text("\n\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    flags = " ".join(tiny.flags({key: value for key, value in distill.items() if key != "loss.name"}))
+    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace('"${models_and_data[@]}"', flags)
+    for command in script.replace("\\\n", "").splitlines():
+        assert main(shlex.split(command)[1:]) == 0
+    rates = [Run(path).metrics()[0]["gate_rate"] for path in sorted(Path("runs/gated").iterdir())]
+    assert (rates[0], rates[2]) == (1, 0)
+    assert Path("report_figures/gate_rate.png").exists()
+    assert "reward/brevity" in Run("runs/brief").metrics()[0]
+    assert Run("runs/lion").last_step == 2
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import huggingface_hub
 import jax
@@ -165,3 +166,10 @@ def test_flops_agree_with_xlas_cost_analysis(tmp_path, rank):
     both = accumulate_gradients.lower(model.trainable, model, batch, None, Objective.of("cross_entropy"), vocabulary)
     assert flops(model, work) == pytest.approx(forward.cost_analysis()["flops"], rel=0.1)
     assert flops(model, work, backward=True) == pytest.approx(both.cost_analysis()["flops"], rel=0.1)
+
+
+def test_a_gated_model_is_called_gated(monkeypatch):
+    error = huggingface_hub.errors.GatedRepoError("401", response=mock.MagicMock())
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=error))
+    with pytest.raises(opd_jax.UserError, match="org/model is gated"):
+        resolve("org/model")

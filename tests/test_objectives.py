@@ -8,15 +8,16 @@ import pytest
 from scipy.special import log_softmax, rel_entr, softmax
 
 from opd_jax.objectives.advantages import discounted_returns, group_centred
-from opd_jax.objectives.divergences import top_k_overlap
+from opd_jax.objectives.divergences import top_k, top_k_overlap
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
 
 
-def objective(name="sampled_reverse_kl", top_k=0, discount=0.0, teacher_coefficient=1.0, **options):
+def objective(name="sampled_reverse_kl", **options):
+    settings = {key: options.pop(key) for key in ("top_k", "discount", "teacher_coefficient") if key in options}
     options = {key: value for key, value in options.items() if key != "beta" or name == "jsd"}
-    return functools.partial(Objective.of, name, options, top_k, discount, teacher_coefficient=teacher_coefficient)
+    return functools.partial(Objective.of, name, options, **settings)
 
 
 def losses(logits, teacher, make, targets=None, sampler=0.0, task=None, sum_up=None):
@@ -192,3 +193,12 @@ def test_padding_rows_are_impossible_and_stops_are_one_event():
 
 def test_top_k_overlap():
     assert top_k_overlap(jnp.array([4.0, 3, 2, 1]), jnp.array([1.0, 4, 3, 2]), 2) == 0.5
+
+
+@pytest.mark.parametrize(("size", "k"), [(151_936, 16), (49_153, 5), (300, 7)])
+def test_top_k_is_what_sorting_finds_at_real_vocabulary_sizes(size, k):
+    values = np.random.default_rng(0).normal(size=(2, 3, size)).astype(np.float32)
+    values[0, 0, -k:] += 10  # all in the last blocks
+    found, ids = jax.jit(top_k, static_argnums=1)(values, k)
+    np.testing.assert_array_equal(ids, np.argsort(-values)[..., :k])
+    np.testing.assert_array_equal(found, -np.sort(-values)[..., :k])

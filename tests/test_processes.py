@@ -108,6 +108,60 @@ def test_two_hosts_train_and_evaluate_like_one(launch, distill, prompts, tmp_pat
     assert two["reverse_kl"] == pytest.approx(one["reverse_kl"], rel=1e-4)
 
 
+def two_hosts(tmp_path, code):
+    """Runs the code on two hosts, with `host` set."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = tmp_path / "script.py"
+    script.write_text(f"import sys, opd_jax\nhost = int(sys.argv[1])\nopd_jax.connect({address!r}, 2, host)\n{code}")
+    hosts = [subprocess.Popen([sys.executable, script, host], stderr=subprocess.PIPE, text=True) for host in "01"]
+    try:
+        messages = [process.communicate(timeout=PATIENCE)[1] for process in hosts]
+    finally:
+        for process in hosts:
+            process.kill()
+    assert [process.returncode for process in hosts] == [0, 0], messages
+
+
+def test_hosts_that_differ_refuse_to_start_and_one_hosts_error_saves_on_all(distill, tmp_path):
+    other = tiny.write_rows(tmp_path / "other.jsonl", [{"prompt": "a"}])
+    (tmp_path / "reward.py").write_text(
+        "import jax\ncalls = []\ndef score(response, row):\n    calls.append(1)\n"
+        "    return 1 / (jax.process_index() == 0 or len(calls) <= 8)"
+    )
+    stale = {
+        "optimizer.learning_rate": 0,
+        "data.path": str(other),
+        "teacher.model": str(tiny.write_model(tmp_path / "t", 5)),
+    }
+    code = f"""
+import pytest
+settings, run = { ({key: str(value) for key, value in (tiny.SMALL | distill).items()}) }, {str(tmp_path / "run")!r}
+for key, value in {stale}.items():
+    with pytest.raises(opd_jax.UserError, match="The hosts differ"):
+        opd_jax.train(opd_jax.load_config("distill", settings | ({{key: value}} if host else {{}})), run)
+with pytest.raises(opd_jax.UserError, match="ZeroDivisionError"):
+    opd_jax.train(opd_jax.load_config("distill", settings | {{"reward.name": "{tmp_path}/reward.py:score"}}), run)
+"""
+    two_hosts(tmp_path, code)
+    assert Run(tmp_path / "run").last_step == 1
+
+
+def test_the_three_steps_on_two_hosts_train_as_the_loop_does_on_one(distill, tmp_path):
+    settings = tiny.SMALL | distill | LINEAR | {"loss.discount": 0}
+    code = f"""
+steps = opd_jax.Steps(opd_jax.load_config("distill", { ({key: str(value) for key, value in settings.items()}) }))
+for _ in range(2):
+    rollouts = steps.sample()
+    steps.update(rollouts, [theirs - ours.sampler_logprobs for ours, theirs in zip(rollouts, steps.score(rollouts))])
+steps.save({str(tmp_path / "two")!r})
+"""
+    two_hosts(tmp_path, code)
+    expected = tiny.weights_of(tiny.train("distill", tmp_path / "one", settings).path)
+    for name, weight in tiny.weights_of(tmp_path / "two").items():
+        np.testing.assert_allclose(weight, expected[name], atol=1e-5, err_msg=name)
+
+
 def test_two_hosts_sample_evaluate_and_export_like_one(launch, finished_run, prompts, tmp_path):
     model, options = finished_run.path, ["--data", prompts, "--max-new-tokens", 8, "--dtype", "float32"]
     for command in (
@@ -116,6 +170,12 @@ def test_two_hosts_sample_evaluate_and_export_like_one(launch, finished_run, pro
         ["eval", "--out", tmp_path / "eval.json", "--task", "qa", *options],
     ):
         assert statuses(launch(*command, "--model", model, devices=2, hosts=2)) == [0, 0]
+    score = ["score", "--student", model, "--teacher", f"{model}@2", "--out", tmp_path / "scores.jsonl", *options]
+    assert statuses(launch(*score, devices=2, hosts=2)) == [0, 0]
+    scores = opd_jax.score(model, f"{model}@2", prompts, max_new_tokens=8)
+    for row, expected in zip(tiny.read_lines(tmp_path / "scores.jsonl"), scores, strict=True):
+        assert row["token_ids"] == expected["token_ids"]
+        np.testing.assert_allclose(row["reverse_kl"], expected["reverse_kl"], atol=1e-4)
     np.testing.assert_equal(tiny.real_weights_of(tmp_path / "export"), tiny.real_weights_of(model))
     expected = opd_jax.sample(model, prompts, max_new_tokens=8, dtype="float32")
     assert tiny.read_lines(tmp_path / "sample.jsonl") == expected
@@ -179,6 +239,13 @@ def test_a_full_disk_stops_the_run_and_spares_the_last_checkpoint(launch, distil
     assert (process.returncode, run.last_step) == (1, 2)
     tiny.train("distill", tmp_path, settings | {"steps": 4})
     np.testing.assert_equal(tiny.weights_of(tmp_path), tiny.weights_of(finished_run.path))
+
+
+def test_a_sweep_on_two_hosts_goes_on_past_a_failure(launch, distill, tmp_path):
+    (tmp_path / "two/seed=1/samples").mkdir(parents=True)
+    command = ["sweep", "--config", "distill", "--workdir", tmp_path / "two", *tiny.flags(distill | LINEAR)]
+    assert statuses(launch(*command, "--grid", "seed=1,0", devices=2, hosts=2)) == [1, 1]
+    assert_runs_agree(tmp_path / "two/seed=0", tiny.train("distill", tmp_path / "one", distill | LINEAR).path)
 
 
 def test_cells_run_side_by_side(distill, finished_run, tmp_path):

@@ -152,7 +152,10 @@ def test_experts_and_hybrids_train_with_lora_and_export(tmp_path, variant, promp
     assert max(line["sampler_gap"] for line in run.metrics()) < 1e-4
     merged = opd_jax.export(run.path, tmp_path / "merged", "float32")
     adapter = opd_jax.export(run.path, tmp_path / "adapter", adapter=True)
-    for theirs in (open_model(merged), PeftModel.from_pretrained(open_model(folder), adapter)):
+    bases = [open_model(folder)]
+    if variant == "qwen3.5":  # the class that its config names
+        bases.append(transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32).eval())
+    for theirs in (open_model(merged), *(PeftModel.from_pretrained(base, adapter) for base in bases)):
         assert_scores_equal(run.path, theirs, AutoTokenizer.from_pretrained(merged))
 
 

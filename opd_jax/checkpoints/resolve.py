@@ -9,10 +9,12 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 import huggingface_hub
+import jax
+from upath import UPath
 
 from opd_jax.checkpoints import store
 from opd_jax.checkpoints.integrity import not_finite
@@ -155,11 +157,19 @@ def _download(hub_id: str, revision: str, files: list[str]) -> Path:
 
 def _from_hub(hub_id: str, revision: str, chain: tuple[str, ...]) -> StoredModel:
     folder = _download(hub_id, revision, _SMALL_FILES)
-    return _from_folder(folder, f"{hub_id}@{folder.name}", chain, functools.partial(_download, hub_id, folder.name))
+    name = f"{hub_id}@{folder.name}"
+
+    def fetch(files: list[str]) -> Path:
+        """A pod's hosts have small disks and need only a part each, so they read from the hub in place."""
+        if jax.process_count() > 1 and not all((folder / file).exists() for file in files):
+            return cast(Path, UPath(f"hf://{name}"))
+        return _download(hub_id, folder.name, files)
+
+    return _from_folder(folder, name, chain, fetch)
 
 
 def _from_bucket(path: Path, chain: tuple[str, ...]) -> StoredModel:
-    """As with the hub, files are copied into a cache on each host, under a name that changes when they do."""
+    """The small files are copied into a cache, under a name that changes when any file does. Weights stay there."""
     if not path.is_dir():
         raise UserError("there is no such folder.")
     files = {file.name: file.stat().as_info() for file in path.iterdir() if file.is_file()}  # type: ignore[attr-defined]
@@ -167,25 +177,23 @@ def _from_bucket(path: Path, chain: tuple[str, ...]) -> StoredModel:
     folder = cache_folder() / "models" / hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
 
-    def download(names: list[str]) -> Path:
-        with filelock.FileLock(folder / ".lock"):
-            for name in files.keys() & set(names) - {file.name for file in folder.iterdir()}:
-                copy_file(path / name, folder / ".partial")
-                (folder / ".partial").rename(folder / name)
-        return folder
-
-    return _from_folder(download(_SMALL_FILES), str(path), chain, download)
+    with filelock.FileLock(folder / ".lock"):
+        for name in files.keys() & set(_SMALL_FILES) - {file.name for file in folder.iterdir()}:
+            copy_file(path / name, folder / ".partial")
+            (folder / ".partial").rename(folder / name)
+    return _from_folder(folder, str(path), chain, lambda _: path)
 
 
 def _from_folder(
-    folder: Path, name: str, chain: tuple[str, ...], download: Callable[[list[str]], Path] | None = None
+    folder: Path, name: str, chain: tuple[str, ...], fetch: Callable[[list[str]], Path] | None = None
 ) -> StoredModel:
+    """If the weights are not in `folder`, `fetch` says where those files can be read."""
+
     def tensors(files: list[str]) -> Tensors:
-        if download:
-            download(files)
-        if missing := [file for file in files if not (folder / file).exists()]:
+        home = fetch(files) if fetch else folder
+        if missing := [file for file in files if not (home / file).exists()]:
             raise UserError(f"{missing[0]} is missing. Only safetensors weights are read.")
-        return Tensors([folder / file for file in files])
+        return Tensors([home / file for file in files])
 
     if (folder / ADAPTER_CONFIG).exists():
         return _from_adapter(folder, name, tensors([ADAPTER_FILE]), chain)
@@ -205,7 +213,7 @@ def _from_folder(
         except UserError as error:
             raise UserError(f"Cannot use the model {name}: {error}") from error
 
-    fingerprint = folder.name if download else tensors(files).fingerprint()
+    fingerprint = folder.name if fetch else tensors(files).fingerprint()
     tokenization, generation = Tokenization.read(folder, config), _generation_config(folder)
     return StoredModel(name, fingerprint, config, tokenization, read, source_config=source, generation=generation)
 

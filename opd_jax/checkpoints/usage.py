@@ -13,7 +13,7 @@ _OF_A_TASK = ("system_prompt", "prompt_suffix", "temperature", "top_p", "max_new
 def usage_of(config: Config, longest_fixed_text: int) -> dict[str, Any]:
     """`tasks` holds what was set for the evaluations in training."""
     usage: dict[str, Any] = {"dtype": config.dtype, "temperature": config.sampling.temperature}
-    usage["top_p"] = config.sampling.top_p
+    usage |= {"top_p": config.sampling.top_p, "teachers_column": config.teacher.context_column}
     for name in ("system_prompt", "prompt_suffix"):
         values = {getattr(source, name) for source in config.sources.values()}
         usage[name] = values.pop() if len(values) == 1 else getattr(config.data, name)

@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Sequence
 
 import opd_jax
-from opd_jax.cli.flags import split_overrides
+from opd_jax.cli.flags import split_overrides, workdir
 from opd_jax.console import console, say
 from opd_jax.errors import Interrupted, UserError
-from opd_jax.files import cache_folder
+from opd_jax.files import cache_folder, location
 
 COMMANDS = ("train", "sample", "score", "eval", "export", "sweep", "report", "plan")
 
@@ -37,7 +37,7 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
         arguments.overrides = overrides
         if "coordinator" in arguments:
             opd_jax.connect(arguments.coordinator, arguments.processes, arguments.process_id)
-        _keep_compiled_programs()
+        _keep_compiled_programs(arguments)
         arguments.run(arguments)
     except Interrupted as stop:
         return 128 + stop.signal_number
@@ -50,13 +50,16 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
     return 0
 
 
-def _keep_compiled_programs() -> None:
+def _keep_compiled_programs(arguments: argparse.Namespace) -> None:
+    """Only the first host writes the cache, so several hosts need it where all of them can read it."""
     import jax
 
-    # Only the first host writes the cache, and GPU hosts that compile wait for one that has no need to.
-    several_gpu_hosts = jax.distributed.is_initialized() and jax.default_backend() == "gpu"
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and not several_gpu_hosts:
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    if not jax.distributed.is_initialized():
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    elif "workdir" in arguments and "config" in arguments:
+        jax.config.update("jax_compilation_cache_dir", str(location(workdir(arguments)) / "compiled"))
 
 
 def _leave(message: str, status: int) -> int:

@@ -16,10 +16,12 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE.jsonl", help="write each token's scores here")
     parser.add_argument("--html", metavar="FILE", help="write the token view here; with neither, it is printed")
     flags.add_inference_flags(parser)
+    flags.add_host_flags(parser)
 
 
 def run(arguments: Namespace) -> None:
     from opd_jax.evaluation.score import scored_rows
+    from opd_jax.parallel.hosts import is_leader
 
     inputs = flags.inputs(arguments)
     out, html = (name and output_file(name, arguments.overwrite, inputs) for name in (arguments.out, arguments.html))
@@ -27,6 +29,10 @@ def run(arguments: Namespace) -> None:
         raise UserError(f"--out and --html are both {out}. Give each a name of its own.")
     data, options = arguments.prompt or arguments.data, flags.inference_options(arguments)
     scored = scored_rows(arguments.student, arguments.teacher, data, Inference.read(options))
+    if not is_leader():
+        for _ in scored:  # the other hosts do their part
+            pass
+        return
     rows = list(scored) if html or not out else []  # the JSONL alone is written as it comes
     if out:
         with replacing(out) as file:

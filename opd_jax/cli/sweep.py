@@ -15,17 +15,24 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--gpus", nargs="+", default=[], metavar="IDS", help="run side by side, as in 0 1 2 3 or 0,1 2,3"
     )
+    flags.add_host_flags(parser)
 
 
 def run(arguments: Namespace) -> None:
+    import jax
+
+    from opd_jax.parallel.hosts import is_leader
     from opd_jax.studies.sweep import results_table
 
+    if arguments.gpus:  # leaves them to the cells' own processes
+        jax.config.update("jax_platforms", "cpu")
     grid: dict[str, list[str]] = {}
     for key, values in (flags.key_value(text, "--grid") for text in arguments.grid):
         grid.setdefault(key, []).extend(value.strip() for value in values.split(","))
     cells = opd_jax.sweep(arguments.config, flags.workdir(arguments), grid, arguments.overrides, arguments.gpus)
-    table = results_table(cells)
-    console = Console(markup=False, emoji=False, width=1000)  # so that no figure is cut short
-    console.print(table)
+    if is_leader():
+        Console(markup=False, emoji=False, width=1000).print(
+            results_table(cells)
+        )  # so wide that no figure is cut short
     if failed := [cell.run.path.name for cell in cells if cell.failure]:
         raise UserError(f"These cells failed, for the reasons above: {'; '.join(failed)}")

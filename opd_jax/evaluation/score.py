@@ -5,15 +5,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
+import numpy as np
 
 from opd_jax.checkpoints.compatibility import check_context, common_chat, common_context
+from opd_jax.checkpoints.usage import as_trained
 from opd_jax.config import ChatFormat, Inference
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, has_reply, to_conversation
 from opd_jax.data.messages import as_columns
 from opd_jax.errors import UserError
+from opd_jax.fingerprints import checksum
+from opd_jax.parallel import hosts
+from opd_jax.parallel.parts import my_part
 from opd_jax.rollouts.completions import Data, given_rows
 from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
 from opd_jax.teachers.compare import compare
@@ -29,38 +33,58 @@ def score(student: str | Path, teacher: str | Path, data: Data, **options: Any) 
     return list(scored_rows(student, teacher, data, Inference.read(options)))
 
 
-def scored_rows(student: str | Path, teacher: str | Path, data: Data, options: Inference) -> Iterator[dict[str, Any]]:
-    if jax.process_count() > 1:
-        raise UserError("Scoring runs on one host.")
+def scored_rows(student: str | Path, teacher: str | Path, data: Data, given: Inference) -> Iterator[dict[str, Any]]:
+    """On several hosts, each scores a part, and all get every row."""
+    stored = [resolve_for_inference(name, given) for name in (student, teacher)]
+    options, hidden = as_trained(given, stored[0].usage), stored[0].usage.get("teachers_column", "")
 
     def items() -> Iterator[Conversation]:
         """The data is read again for each pass, so that it is never all in memory."""
-        for row in given_rows(data, options):
-            item = to_conversation(row, options)
-            yield to_conversation(row, options, completed=True) if has_reply(item, options) else item
+        for row in given_rows(data, given):
+            # A reply that is given has its own prompt. Only a bare prompt gets the student's habitual one.
+            answered = has_reply(to_conversation(row, given, hidden=hidden), given)
+            yield to_conversation(row, given if answered else options, completed=answered, hidden=hidden)
 
     def bare() -> Iterator[Conversation]:
         return itertools.filterfalse(_is_answered, items())
 
-    bare_count = sum(1 for _ in bare())  # a bad row is reported before a model is fetched
-    stored = [resolve_for_inference(name, options) for name in (student, teacher)]
+    models = [model.identity for model in stored]
+    contents = checksum(item.messages for item in items())
+    hosts.check_agreement(
+        {"the models": models, "the data": contents, "the options": options.model_dump(exclude={"template"})}
+    )
     chat, context = common_chat(stored[0], stored[1:], options.part(ChatFormat)), common_context(stored)
     length = max((_last_turn(item, chat, context).columns for item in filter(_is_answered, items())), default=0)
-    generator = Generator(bare(), chat, options, context) if bare_count else None
+    clip = "max_new_tokens" not in given.model_fields_set
+    generator = Generator(bare(), chat, options, context, clip) if next(bare(), None) else None
     if generator:
         length = max(length, generator.width + generator.sampling.max_new_tokens)
 
     ours, theirs = map(loader_for(stored, options).frozen, stored)
-    sampled = itertools.chain.from_iterable(generator(ours, bare(), lambda _, episodes: episodes) if generator else [])
+    written = generator(ours, bare(), lambda _, episodes: [_as_lists(each) for each in episodes]) if generator else []
+    sampled = (_from_lists(*lists) for chunk in written for lists in chunk)
 
     def episodes_of(item: Conversation) -> Iterable[Episode]:
         return [_last_turn(item, chat, context)] if _is_answered(item) else itertools.islice(sampled, options.samples)
 
     pairs = ((item, episode) for item in items() for episode in episodes_of(item))
-    while chunk := list(itertools.islice(pairs, _ROWS_AT_ONCE)):
-        results = compare(ours, theirs, [episode for _, episode in chunk], chat.vocabulary, length)
-        for (item, episode), result in zip(chunk, results, strict=True):
-            yield _row(item, episode, {name: values.tolist() for name, values in result.items()}, chat)
+    part = my_part(ours.mesh)
+    while chunk := list(itertools.islice(pairs, _ROWS_AT_ONCE * part.parts)):
+        own = chunk[len(chunk) * part.number // part.parts : len(chunk) * (part.number + 1) // part.parts]
+        results = compare(ours, theirs, [episode for _, episode in own], chat.vocabulary, length)
+        rows = [
+            _row(item, episode, {name: values.tolist() for name, values in result.items()}, chat)
+            for (item, episode), result in zip(own, results, strict=True)
+        ]
+        yield from itertools.chain(*part.gather(rows))
+
+
+def _as_lists(episode: Episode) -> tuple[list[int], list[int], bool]:
+    return episode.prompt.tolist(), episode.completion.tolist(), bool(episode.finished)
+
+
+def _from_lists(prompt: list[int], completion: list[int], finished: bool) -> Episode:
+    return Episode(np.array(prompt, np.int32), np.array(completion, np.int32), finished)
 
 
 def _last_turn(item: Conversation, chat: Chat, context: int) -> Episode:

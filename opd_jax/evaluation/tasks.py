@@ -57,7 +57,9 @@ class Task:
             defaults["prompt_suffix"] = recipe.prompt_suffix
         chosen = {key: getattr(settings, key) or value for key, value in defaults.items()}
         self.settings = settings.model_copy(update=chosen)
-        self.problems = read_prompts(self.settings.part(Source, path=self.data))
+        self.problems = read_prompts(
+            self.settings.part(Source, path=self.data), (usage or {}).get("teachers_column", "")
+        )
         self.grader = find_grader(recipe.grader) if recipe.grader else None
         self.references = (
             [self.grader.reference(row, settings.answer_column) for _, row in self.problems] if self.grader else []

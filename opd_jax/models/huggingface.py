@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from opd_jax.errors import UserError
-from opd_jax.files import write_json
+from opd_jax.files import is_remote, write_json
 from opd_jax.models.model import Weights, WeightShapes, is_adapter
+from opd_jax.models.remote_weights import RemoteFile
 from opd_jax.parallel.storage import to_storage
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -57,8 +59,8 @@ class Tensors:
         self.slices: dict[str, Any] = {}
         for file in files:
             try:
-                opened = safe_open(file, framework="numpy")
-            except (SafetensorError, OSError) as error:
+                opened: Any = RemoteFile(file) if is_remote(file) else safe_open(file, framework="numpy")
+            except (SafetensorError, OSError, ValueError) as error:
                 raise UserError(f"cannot read {file.name} ({error}). Download or copy it again.") from error
             for name in opened.keys():  # noqa: SIM118
                 if not name.startswith(_UNUSED):
@@ -83,23 +85,32 @@ class Tensors:
         shapes |= {name: (shapes[name][0] - padding, shapes[name][1]) for name in TOKEN_TABLES if name in shapes}
         self._check({tensor: shapes[name] for name in targets for tensor in names[name]})
 
-        def read_table(name: str, index: Any) -> np.ndarray:
-            rows = range(targets[name].shape[0])[index[0]]
-            first, last = min(rows.start, shapes[name][0] - 1), min(rows.stop, shapes[name][0])
-            real = self.slices[names[name][0]][first:last, index[1]][rows.start - first :].astype(targets[name].dtype)
-            return np.pad(real, ((0, len(rows) - len(real)), (0, 0)))
+        return {name: self._read_one(names[name], stacked_axes(name), target) for name, target in targets.items()}
 
-        def read_shard(name: str, index: Any) -> np.ndarray:
-            if padding and name in TOKEN_TABLES:
-                return read_table(name, index)
-            stacked, target = stacked_axes(name), targets[name]
-            parts = np.stack([self.slices[tensor][index[stacked:]].astype(target.dtype) for tensor in names[name]])
-            return parts.reshape(target.shape[:stacked] + parts.shape[1:])
-
-        return {
-            name: jax.make_array_from_callback(target.shape, target.sharding, functools.partial(read_shard, name))
-            for name, target in targets.items()
+    def _read_one(self, tensors: list[str], stacked: int, target: jax.ShapeDtypeStruct) -> jax.Array:
+        """Reads only the tensors, and of each only the rows, that this host's devices hold; and those once."""
+        indices = target.sharding.addressable_devices_indices_map(target.shape)
+        spans = {
+            device: tuple(map(operator.getitem, map(range, target.shape), index)) for device, index in indices.items()
         }
+        shards = {span: np.zeros(tuple(map(len, span)), target.dtype) for span in spans.values()}
+        for place, tensor in zip(np.ndindex(target.shape[:stacked]), tensors, strict=True):
+            wanted = [span for span in shards if all(map(operator.contains, span, place))]
+            first = min((span[stacked].start for span in wanted), default=0)
+            last = min(max((span[stacked].stop for span in wanted), default=0), self.slices[tensor].get_shape()[0])
+            if first >= last:
+                continue
+            rows = self.slices[tensor][first:last]
+            for span in wanted:
+                own, *others = span[stacked:]
+                part = rows[
+                    (slice(own.start - first, own.stop - first), *(slice(axis.start, axis.stop) for axis in others))
+                ]
+                at = tuple(index - axis.start for index, axis in zip(place, span, strict=False))
+                with np.errstate(over="ignore"):  # the caller refuses what is not finite
+                    shards[span][(*at, slice(len(part)))] = part  # the rest is padding
+        arrays = [jax.device_put(shards[span], device) for device, span in spans.items()]
+        return jax.make_array_from_single_device_arrays(target.shape, target.sharding, arrays)
 
     def _check(self, expected: dict[str, tuple[int, ...]]) -> None:
         for name, shape in expected.items():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 IMPOSSIBLE = -1e30
+_BLOCK = 128
 
 LogProbs = Float[Array, "*tokens vocab"]
 PerToken = Float[Array, "*tokens"]
@@ -35,9 +36,17 @@ def pick(p: LogProbs, tokens: Array) -> PerToken:
 
 def top_k(p: LogProbs, k: int) -> tuple[Float[Array, "*tokens k"], Array]:
     """The k likeliest tokens' log-probabilities and ids."""
-    k = min(k, p.shape[-1])
+    k, size = min(k, p.shape[-1]), p.shape[-1]
     # XLA's fast kernel on CPU takes only matrices; anything else is sorted in full.
-    values, ids = jax.lax.top_k(jax.lax.stop_gradient(p).reshape(-1, p.shape[-1]), k)
+    rows = jax.lax.stop_gradient(p).reshape(-1, size)
+    if size <= 4 * k * _BLOCK:
+        values, ids = jax.lax.top_k(rows, k)
+    else:  # they all lie in the k blocks with the greatest maxima, and a maximum costs far less than a sort
+        blocks = jnp.pad(rows, ((0, 0), (0, -size % _BLOCK)), constant_values=-jnp.inf).reshape(len(rows), -1, _BLOCK)
+        _, chosen = jax.lax.top_k(blocks.max(-1), k)
+        candidates = jnp.take_along_axis(blocks, chosen[..., None], axis=1)
+        values, places = jax.lax.top_k(candidates.reshape(len(rows), -1), k)
+        ids = jnp.take_along_axis(chosen, places // _BLOCK, axis=1) * _BLOCK + places % _BLOCK
     return values.reshape(*p.shape[:-1], k), ids.reshape(*p.shape[:-1], k)
 
 

@@ -4,6 +4,7 @@ With one host, each function here does the obvious thing without communicating.
 """
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -35,13 +36,28 @@ def connect(coordinator: str = "", processes: int | None = None, process_id: int
             coordinator_bind_address=coordinator if loopback else None,
         )
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        jax.distributed.initialize()
+        jax.distributed.initialize(**_slurm_devices())
     elif find_spec("libtpu") and "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu"):
         with suppress(ValueError):  # the library is installed, but this is no Cloud TPU
             jax.distributed.initialize()
     else:
         return
     console.quiet = not is_leader()
+
+
+def _slurm_devices() -> dict[str, Any]:
+    """JAX takes one GPU for each task, however many there are. This shares out all of a node's."""
+    visible = len([name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+    on_node = int(os.environ.get("SLURM_GPUS_ON_NODE", visible))
+    if not (visible or on_node) or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return {}
+    tasks = math.ceil(int(os.environ["SLURM_STEP_NUM_TASKS"]) / int(os.environ.get("SLURM_STEP_NUM_NODES", "1")))
+    if 0 < visible < max(on_node, tasks):  # Slurm has given this task its own
+        return {"local_device_ids": list(range(visible))}
+    if on_node % tasks:
+        raise UserError(f"{tasks} tasks cannot share a node's {on_node} GPUs evenly. Change --ntasks-per-node.")
+    first = int(os.environ["SLURM_LOCALID"]) * on_node // tasks
+    return {"local_device_ids": list(range(first, first + on_node // tasks))}
 
 
 def is_leader() -> bool:

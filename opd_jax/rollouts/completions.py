@@ -8,7 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from opd_jax.checkpoints.compatibility import common_chat
+from opd_jax.checkpoints.usage import as_trained
 from opd_jax.config import ChatFormat, Inference, Source
 from opd_jax.console import say
 from opd_jax.data.batch import Episode
@@ -86,21 +89,27 @@ class _Writer:
 
 class Completions:
     def __init__(self, model: str | Path, data: Data, options: Inference):
+        self.stored = resolve_for_inference(model, options)
+        clip, options = "max_new_tokens" not in options.model_fields_set, as_trained(options, self.stored.usage)
         self.data, self.options = data, options
         self.counts: Counter[str] = Counter()
-        next(self.conversations())  # a bad file is reported before a model is fetched
-        self.stored = resolve_for_inference(model, options)
         self.chat = common_chat(self.stored, [], options.part(ChatFormat))
-        self.generator = Generator(self.conversations(), self.chat, options, self.stored.architecture.context)
+        self.generator = Generator(self.conversations(), self.chat, options, self.stored.architecture.context, clip)
         for what, count in self.counts.items():
             say(f"{data}: {count} {what}.")
         settings = options.model_dump(include={"samples", "seed", "temperature", "top_p", "dtype", "yarn_factor"})
+        settings |= options.changed("cache_dtype")
         self.sampler_id = checksum(
-            [self.stored.fingerprint, self.chat.template, self.generator.sampling.max_new_tokens, settings]
+            [self.stored.identity, self.chat.template, self.generator.sampling.max_new_tokens, settings]
         )
+        hosts.check_agreement({"the model with its settings": self.sampler_id, "the data": self._checksum()})
+
+    def _checksum(self) -> str:
+        return checksum(item.prompt for item in self.conversations()) if jax.process_count() > 1 else ""
 
     def conversations(self) -> Iterator[Conversation]:
-        rows, read = given_rows(self.data, self.options), functools.partial(to_conversation, reading=self.options)
+        rows, hidden = given_rows(self.data, self.options), self.stored.usage.get("teachers_column", "")
+        read = functools.partial(to_conversation, reading=self.options, hidden=hidden)
         if not isinstance(self.data, str | Path):
             return map(read, rows)
         return (item for _, item in without_blanks(rows, read, str(self.data), self.counts))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from rich.table import Table
 
@@ -20,9 +21,10 @@ from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.scores import best_step, measure_of, read_results
 from opd_jax.config import Config, load_config
 from opd_jax.console import printable, say
-from opd_jax.errors import MeaninglessError, UserError
+from opd_jax.errors import MeaninglessError, SharedError, UserError
 from opd_jax.files import location
 from opd_jax.fingerprints import checksum
+from opd_jax.parallel import hosts
 from opd_jax.training.checks import check_config
 from opd_jax.training.loop import train
 
@@ -60,9 +62,12 @@ def sweep(
     if not runnable:
         raise UserError("No cell of the grid means anything.")
 
-    for cell in runnable:
-        if cell.run.last_step >= cell.config.steps and (steps := cell.run.record.get("steps")) != cell.config.steps:
-            cell.failure = f"it holds a run of {steps} steps, not {cell.config.steps}. Choose another --workdir."
+    hosts.check_agreement({"the grid": [cell.run.path.name for cell in runnable]})
+    if gpus and jax.process_count() > 1:
+        raise UserError("--gpus is for one host. On several, each cell uses all of them.")
+    for cell, failure in zip(runnable, hosts.on_leader(lambda: list(map(_other_length, runnable))), strict=True):
+        if failure:
+            cell.failure = failure
             say(f"{cell.run.path.name} failed: {cell.failure}")
     runnable = [cell for cell in runnable if not cell.failure]
 
@@ -74,9 +79,19 @@ def sweep(
         try:
             train(cell.config, cell.run.path)
         except Exception as error:
+            if jax.process_count() > 1 and not isinstance(error, SharedError):
+                raise  # the other hosts may not know of it
             cell.failure = str(error) if isinstance(error, UserError) else repr(error)
             say(f"{cell.run.path.name} failed: {cell.failure}")
     return cells
+
+
+def _other_length(cell: Cell) -> str:
+    """`train` would leave a longer run as it is, and its values are not those asked for."""
+    steps = cell.run.record.get("steps")
+    if cell.run.last_step < cell.config.steps or steps == cell.config.steps:
+        return ""
+    return f"it holds a run of {steps} steps, not {cell.config.steps}. Choose another --workdir."
 
 
 def _plan(config: str | Path, folder: Path, grid: Mapping[str, Sequence[Any]], overrides: dict[str, Any]) -> list[Cell]:

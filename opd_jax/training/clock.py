@@ -28,13 +28,19 @@ class Clock:
         """Counts the time that it takes to make each item."""
         while True:
             with self.timing(phase):
-                item = jax.block_until_ready(next(items, None))
+                item = next(items, None)
             if item is None:
                 return
             yield item
 
     def read(self) -> dict[str, float]:
         """The seconds of each phase, and of all since the first began. Then it starts again."""
-        seconds = {**self._seconds, "step_seconds": time.perf_counter() - (self._began or 0)}
+        seconds = self._seconds
+        # While the host runs ahead, the two alternate on the devices. That time is split as the rest was.
+        both, timed = seconds.pop("wait_seconds", 0), seconds["score_seconds"] + seconds["update_seconds"]
+        for name in ("score_seconds", "update_seconds"):
+            seconds[name] *= 1 + both / (timed or 1)
+        seconds["update_seconds"] += seconds.pop("apply_seconds", 0)
+        seconds["step_seconds"] = time.perf_counter() - (self._began or 0)
         self._seconds, self._began = defaultdict(float), None
-        return seconds
+        return dict(seconds)

@@ -80,13 +80,24 @@ def restore_state(state: State, run: Path, step: int) -> State:
     if store.read_metadata(run, step)["format_version"] == 1:  # it holds Adam's moments alone
         adam = read("optimizer", optax.tree.get(state.optimizer, "ScaleByAdamState"))
         return State(student, optax.tree.set(state.optimizer, ScaleByAdamState=adam), follower)
-    names, structure = list(_named(state.optimizer)), jax.tree.structure(state.optimizer)
-    saved = read("optimizer", _named(state.optimizer))
-    return State(student, jax.tree.unflatten(structure, [saved[name] for name in names]), follower)
+    named, saved = _named(state.optimizer), {}
+    if named:  # plain SGD keeps nothing
+        saved = read("optimizer", named)
+    leaves, structure = jax.tree.flatten(state.optimizer)
+    restored = [
+        jax.random.wrap_key_data(saved[name], impl=jax.random.key_impl(leaf)) if _is_key(leaf) else saved[name]
+        for name, leaf in zip(named, leaves, strict=True)
+    ]
+    return State(student, jax.tree.unflatten(structure, restored), follower)
 
 
 def _named(tree: Any) -> Weights:
-    """Any optimizer's state as a flat dict, in the order of its leaves."""
+    """Any optimizer's state as a flat dict of plain arrays, in the order of its leaves."""
     return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+        jax.tree_util.keystr(path, simple=True, separator="."): jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
     }
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -20,13 +20,13 @@ from opd_jax.models.feed import MicroBatch, micro_batches
 from opd_jax.models.model import Model, Weights
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel.parts import Part
-from opd_jax.parallel.signals import stop_if_signalled
 from opd_jax.teachers.interface import Scores, Teacher
 from opd_jax.teachers.local import LocalTeacher
 from opd_jax.training.clock import Clock
 from opd_jax.training.collect import Drawer, Example
 from opd_jax.training.metrics import Outcome, Update
 from opd_jax.training.optimizer import Recipe, learning_rate
+from opd_jax.training.queued import Queued
 from opd_jax.training.rewards import Rewarder
 from opd_jax.training.sizing import Sizing
 from opd_jax.training.state import State, apply_gradients
@@ -56,8 +56,8 @@ class Step:
         updates: list[Update] = []
         for index in range(self.config.optimizer.updates_per_batch):
             share = [example for example in examples if example.update == index]
-            scored = self.score(state, share, interruptible=not updates)  # changed weights cannot be taken back
-            state, update = self.update(state, scored, number)
+            scored = self.score(state, share)
+            state, update = self.update(state, scored, number, interruptible=not updates)  # none can be taken back
             updates.append(update)
         return state, Outcome(number, examples, updates, self.clock.read())
 
@@ -75,7 +75,7 @@ class Step:
                 examples = self.reward(examples)
         return examples
 
-    def score(self, state: State, examples: list[Example], interruptible: bool = True) -> Iterator[Scored]:
+    def score(self, state: State, examples: list[Example]) -> Iterator[Scored]:
         """This host's examples, a micro-batch at a time, each scored by its source's teacher as it is needed."""
         mine = [example for example in examples if example.mine]
         counts = [example.episode.trained_tokens for example in mine]
@@ -90,14 +90,14 @@ class Step:
         for teacher in dict.fromkeys(teachers):
             own = [example for example in mine if teachers[example.source] is teacher]
             for batch, scores in self.clock.timing_each("score", teacher.score([each.episode for each in own], feed)):
-                if interruptible:
-                    stop_if_signalled()
                 yield Scored(own, batch, scores)
 
-    def update(self, state: State, scored: Iterable[Scored], number: int) -> tuple[State, Update]:
+    def update(
+        self, state: State, scored: Iterable[Scored], number: int, interruptible: bool = True
+    ) -> tuple[State, Update]:
         """One optimizer step, or none if the loss or gradient is not finite."""
-        gradients, loss = self.gradient(state.student, scored)
-        with self.clock.timing("update"):
+        gradients, loss = self.gradient(state.student, scored, interruptible)
+        with self.clock.timing("apply"):
             rate = learning_rate(self.config.optimizer, number, self.config.steps)
             norm = float(_norm(gradients))
             finite = math.isfinite(norm) and math.isfinite(loss)
@@ -105,7 +105,7 @@ class Step:
                 state = apply_gradients(state, gradients, self.optimizer, rate, self.config.teacher.ema)
             return jax.block_until_ready(state), Update(loss, norm, rate, finite)
 
-    def gradient(self, student: Model, scored: Iterable[Scored]) -> tuple[Weights, float]:
+    def gradient(self, student: Model, scored: Iterable[Scored], interruptible: bool = True) -> tuple[Weights, float]:
         """The gradient and the loss. Fills in each example's `statistics`."""
         accumulate = functools.partial(
             accumulate_gradients,
@@ -114,14 +114,13 @@ class Step:
             temperature=self.config.sampling.temperature,
             remat=self.config.remat,
         )
-        gradients, loss = zero_gradients(student), 0.0
+        gradients, queued = zero_gradients(student), Queued(self.clock, interruptible)
         for examples, batch, scores in scored:
+            queued.scoring(scores)
             with self.clock.timing("update"):
                 gradients, statistics = accumulate(gradients, student, batch.on_devices, scores)
-                for index, values in batch.unpack(statistics).items():
-                    loss += float(values.pop("loss").sum())
-                    examples[index].statistics.update(values)
-        return gradients, sum(self.part.gather(loss))
+            queued.updating(examples, batch, statistics)
+        return gradients, sum(self.part.gather(queued.finish()))
 
     def teachers_at(self, state: State) -> Sequence[Teacher]:
         if state.follower is None:
