@@ -155,6 +155,12 @@ class Reward(Settings):
     coefficient: NonNegativeFloat = 1.0
 
 
+class EnvironmentChoice(Settings):
+    name: Location = ""
+    max_turns: PositiveInt = 10
+    timeout: PositiveFloat = 60.0
+
+
 class Optimizer(Settings):
     name: Location = "adamw"
     options: Options = {}
@@ -201,6 +207,17 @@ class Logging(Settings):
 class Generation(Sampling, Reading):
     samples: PositiveInt = Field(default=1, description="completions per prompt")
     seed: Seed = Field(default=0, description="seed of the random draws")
+    environment: str = Field(default="", description="a class whose tools the model may call, as FILE.py:NAME; or none")
+    max_turns: PositiveInt = Field(
+        default=EnvironmentChoice().max_turns, description="limit on the model's turns there"
+    )
+    tool_timeout: PositiveFloat = Field(default=EnvironmentChoice().timeout, description="seconds for each tool call")
+
+    @property
+    def environment_choice(self) -> EnvironmentChoice | None:
+        if self.environment in ("", "none"):
+            return None
+        return EnvironmentChoice(name=self.environment, max_turns=self.max_turns, timeout=self.tool_timeout)
 
 
 class Inference(Generation, ChatFormat):
@@ -243,12 +260,20 @@ class Config(Settings):
     sampling: Sampling = Sampling()
     loss: LossChoice = LossChoice()
     reward: Reward = Reward()
+    environment: EnvironmentChoice = EnvironmentChoice()
     optimizer: Optimizer = Optimizer()
     lora: LoraSize = LoraSize()
     mesh: MeshShape = MeshShape()
     checkpoint: Checkpointing = Checkpointing()
     logging: Logging = Logging()
     eval: TasksInTraining = TasksInTraining()
+
+    @property
+    def reward_name(self) -> str:
+        """RL in an environment has its reward unasked. Distillation there only logs it."""
+        return self.reward.name or (
+            "environment" if self.environment.name and self.loss.name == "policy_gradient" else ""
+        )
 
     @property
     def sources(self) -> dict[str, MixedSource]:

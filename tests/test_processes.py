@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -160,6 +161,23 @@ steps.save({str(tmp_path / "two")!r})
     expected = tiny.weights_of(tiny.train("distill", tmp_path / "one", settings).path)
     for name, weight in tiny.weights_of(tmp_path / "two").items():
         np.testing.assert_allclose(weight, expected[name], atol=1e-5, err_msg=name)
+
+
+def test_two_hosts_use_tools_like_one(launch, tmp_path):
+    tiny.write_caller(tmp_path)
+    settings = {
+        "student.model": tmp_path / "run",
+        "teacher.model": tmp_path / "model",
+        "data.path": tmp_path / "prompts.jsonl",
+    }
+    settings |= {
+        "environment.name": f"{Path(__file__).with_name('environments.py')}:Lookup",
+        "reward.name": "environment",
+    }
+    settings |= LINEAR | {"sampling.max_new_tokens": 24, "optimizer.learning_rate": 0.05}
+    assert tiny.train("distill", tmp_path / "one", settings).metrics()[1]["tool_calls"] > 0.5
+    assert statuses(launch(*training(tmp_path / "two", settings), devices=2, hosts=2)) == [0, 0]
+    assert_runs_agree(tmp_path / "two", tmp_path / "one")
 
 
 def test_two_hosts_sample_evaluate_and_export_like_one(launch, finished_run, prompts, tmp_path):

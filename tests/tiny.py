@@ -204,3 +204,32 @@ class Stepper:
 
         self.state, outcome = self.step(self.state, number)
         return summarise(outcome, list(self.setup.config.sources), self.step.part), outcome.examples
+
+
+CALL = '<tool_call>{"name": "find", "arguments": {}}</tool_call>'
+WITH_TOOLS = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    "{% for message in messages %}<|im_start|>{{ message.role[0] }}{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>a{% endif %}"
+)
+
+
+def write_caller(folder):
+    """Trains `folder`/run to call a tool once or twice. The whole call is one token."""
+    model = write_model(folder / "model", tokenizer={"template": WITH_TOOLS})
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.add_tokens([CALL])
+    tokenizer.save(str(model / "tokenizer.json"))
+
+    tools = [{"type": "function", "function": {"name": "find", "description": "", "parameters": {}}}]
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "find", "arguments": {}}]}
+    rows = []
+    for secret in "xyz":
+        for calls in (1, 2):
+            messages = [*conversation("Q?"), *[call, {"role": "tool", "content": secret}] * calls]
+            rows.append({"messages": [*messages, {"role": "assistant", "content": secret}], "tools": tools})
+    settings = {"student.model": model, "data.path": write_rows(folder / "sft.jsonl", rows), "steps": 50}
+    train("sft", folder / "run", settings | {"batch.prompts": 6})
+    write_rows(folder / "prompts.jsonl", [{"prompt": "Q", "secret": secret} for secret in "xyzxyz"])
+    return folder

@@ -4,16 +4,28 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from opd_jax.config import Config, Generation, TasksInTraining
+from opd_jax.errors import UserError
 
 Options = TypeVar("Options", bound=Generation)
 Usage = Mapping[str, Any]
-_OF_A_TASK = ("system_prompt", "prompt_suffix", "temperature", "top_p", "max_new_tokens", "samples", "seed")
+_OF_A_TASK = (
+    "system_prompt",
+    "prompt_suffix",
+    "temperature",
+    "top_p",
+    "max_new_tokens",
+    "samples",
+    "seed",
+    "max_turns",
+)
 
 
 def usage_of(config: Config, longest_fixed_text: int) -> dict[str, Any]:
     """`tasks` holds what was set for the evaluations in training."""
     usage: dict[str, Any] = {"dtype": config.dtype, "temperature": config.sampling.temperature}
     usage |= {"top_p": config.sampling.top_p, "teachers_column": config.teacher.context_column}
+    environment = config.environment
+    usage |= {"trained_in": environment.name, "max_turns": environment.max_turns, "tool_timeout": environment.timeout}
     for name in ("system_prompt", "prompt_suffix"):
         values = {getattr(source, name) for source in config.sources.values()}
         usage[name] = values.pop() if len(values) == 1 else getattr(config.data, name)
@@ -40,3 +52,12 @@ def as_trained(options: Options, usage: Usage, task: str = "", least_new_tokens:
     inherited["max_new_tokens"] = max(limit, usage.get("max_new_tokens", 0))
     unset = type(options).model_fields.keys() - options.model_fields_set
     return options.model_copy(update={key: value for key, value in inherited.items() if key in unset})
+
+
+def check_environment(options: Generation, usage: Usage) -> None:
+    """An environment is code, and a checkpoint does not get to choose what code is run."""
+    if usage.get("trained_in") and not options.environment:
+        raise UserError(
+            f"This model was trained in the environment {usage['trained_in']}. "
+            "Give that as --environment, or do without as --environment none."
+        )

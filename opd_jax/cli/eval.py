@@ -16,7 +16,9 @@ def configure(parser: ArgumentParser) -> None:
         "--responses", metavar="FILE", help="one `response` per row, with its prompt or in the data's order"
     )
     parser.add_argument(
-        "--task", required=True, help="aime24, aime25, math500, gsm8k, ifeval, qa, kl, loss or FILE.py:NAME"
+        "--task",
+        required=True,
+        help="aime24, aime25, math500, gsm8k, ifeval, qa, kl, loss, environment or FILE.py:NAME",
     )
     parser.add_argument("--data", default="", metavar="FILE", help="problems, in place of the task's hub data set")
     parser.add_argument("--teacher", default="", metavar="MODEL", help="for the task kl")

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
+from opd_jax.data.messages import Transcript
 from opd_jax.parallel.devices import round_up, tiles
 
 Ids = Int[np.ndarray, " tokens"]
@@ -35,6 +36,7 @@ class Episode:
     teacher_prompt: Ids | None = None  # None is `prompt`
     sampler_logprobs: Float[np.ndarray, " tokens"] | None = None  # None if the student did not write it
     advantage: float | Float[np.ndarray, " tokens"] = 0.0
+    transcript: Transcript | None = None  # if it was written in an environment
 
     @property
     def trained_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -62,6 +63,9 @@ class Chat:
         # A reply may use control tokens, such as Llama's <|python_tag|>, but not to begin or end a turn.
         around_turns = {token for token in self._controls if token in self._template.exchange}
         self._guard_reply = Guard((around_turns | self._stops) - {"<think>", "</think>"})
+        # A tool's result comes from outside, so it may not even close the tags that the template puts around it.
+        self._tags = {token for token in added.values() if re.fullmatch("<.+>", token) and token in self.template}
+        self._guard_result = Guard(self._controls | self._tags)
         self._guard_sample = Guard(self._stops)
 
     @functools.cached_property
@@ -79,6 +83,8 @@ class Chat:
         return self._template.render([self._guarded(message) for message in messages], reply_due)
 
     def _guarded(self, message: Message) -> Message:
+        if message["role"] == "tool":
+            return self._guard_result(message)
         if message["role"] != "assistant":
             return self.guard(message)
         content = message["content"]
@@ -105,7 +111,7 @@ class Chat:
 
     @functools.cached_property
     def _reader_of_marks(self) -> Tokenizer:
-        return reader_of_marks(self.tokenizer, self._controls)
+        return reader_of_marks(self.tokenizer, self._controls | self._tags)
 
     def prompts(self, conversations: Sequence[Sequence[Message]]) -> list[Ids]:
         texts = [self.render_guarded(messages) for messages in conversations]
@@ -123,7 +129,12 @@ class Chat:
         return pieces
 
     def reply(self, episode: Episode) -> str:
-        """A rollout's text, without its stop token, and with the <think> that its prompt may have opened."""
+        """A rollout's text, without its stop token, and with the <think> that its prompt may have opened.
+
+        Of many turns, it is the last.
+        """
+        if episode.transcript:
+            return episode.transcript.messages[-1]["content"]
         opened = OPEN_THINKING.search(self.decode(episode.prompt[-8:]))
         return (opened[0] if opened else "") + self.decode(episode.completion[: -1 if episode.finished else None])
 

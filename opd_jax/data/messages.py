@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opd_jax.data.cells import is_blank, parsed, text_of, without_nulls
 from opd_jax.data.rows import Row
@@ -31,6 +31,16 @@ _SAVED_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.I | re.S
 )
 _MAX_DEPTH = 50
+
+
+class Transcript(NamedTuple):
+    """A rollout in an environment."""
+
+    opening: list[Message]  # with the tools, and the environment's first text
+    messages: list[Message]  # all that follow, ending with the student's last turn
+    finished: bool  # on a turn with no call
+    counts: dict[str, int]  # turns, tool_calls and tool_errors
+    reward: float | None  # the environment's own
 
 
 def read_messages(value: Any, role: str, row: Row, column: str) -> list[Message]:

@@ -26,6 +26,7 @@ from opd_jax.data.conversations import (
 )
 from opd_jax.data.messages import Message, is_trained
 from opd_jax.data.rows import Row
+from opd_jax.data.transcripts import recorded_episode
 from opd_jax.errors import UserError
 from opd_jax.fingerprints import checksum
 
@@ -59,8 +60,10 @@ class Reader:
 
     def whole_episodes(self, row: Row) -> list[Episode]:
         item = self.read(row, self.imitates)
-        episodes = self.chat.episodes(item.messages, item.finished, item.sampled)
         briefed = for_teacher(self.teacher, item.row, item.messages)
+        if briefed is item.messages and (recorded := recorded_episode(item, self.chat)):
+            return [recorded]
+        episodes = self.chat.episodes(item.messages, item.finished, item.sampled)
         if briefed is item.messages:
             return episodes
         theirs = self.chat.episodes(briefed, item.finished, item.sampled)

@@ -28,6 +28,7 @@ class Reply(NamedTuple):
     text: str
     finished: bool | None = None
     length: int | None = None  # in tokens
+    reward: float | None = None  # its environment's own
 
 
 class Grader(NamedTuple):
@@ -72,11 +73,18 @@ def _ifeval(replies: Sequence[Reply], references: Sequence[tuple[Any, Any]]) -> 
     return [{"correct": all(strict), "strict": strict, "loose": loose} for strict, loose in verdicts]
 
 
+def _environments(replies: Sequence[Reply], references: Sequence[None]) -> list[Verdict]:
+    if any(reply.reward is None for reply in replies):
+        raise UserError("The reward or task `environment` needs an environment that has get_reward().")
+    return [{"correct": reply.reward} for reply in replies]
+
+
 GRADERS = {
     "math": Grader("math", answers_of, _maths),
     "exact_match": Grader("exact_match", answers_of, functools.partial(_each, exact_match)),
     "contains": Grader("contains", answers_of, functools.partial(_each, contains_answer)),
     "ifeval": Grader("ifeval", _instructions, _ifeval),
+    "environment": Grader("environment", lambda row, column: None, _environments),
 }
 
 

@@ -29,26 +29,34 @@ class PreparedTask:
         teacher = teacher if self.needs_teacher else None
         context = common_context([student, teacher] if teacher else [student])
         self.generator = Generator(task.problems, chat, task.settings, context, clip=not task.limit_was_given)
-        sampling = self.generator.sampling
+        sampling, agent = self.generator.sampling, self.generator.agent
+        if task.name == "environment" and not (agent and agent.environment.has_reward):
+            raise UserError("The task environment needs one with get_reward(): --environment, or environment.name.")
         scorer = teacher and (teacher.identity, briefing.ema, checksum(map(self._teacher_messages, task.problems)))
-        self.label = task.label(sampling, chat.template, dtype, student.architecture.rope, scorer)
+        self.label = task.label(
+            sampling, chat.template, dtype, student.architecture.rope, scorer, agent and agent.identity
+        )
         self.settings = task.settings.model_dump() | sampling.model_dump() | {"dtype": dtype}
         self.settings |= {
             "teacher": teacher and teacher.name,
             "rendered_prompt": chat.render(task.problems[0].messages),
         }
 
-    def _teacher_messages(self, problem: Conversation) -> list[Message]:
-        return for_teacher(self.briefing, problem.row, problem.messages)
+    def _teacher_messages(self, problem: Conversation, episode: Episode | None = None) -> list[Message]:
+        messages = episode.transcript.opening if episode and episode.transcript else problem.messages
+        return for_teacher(self.briefing, problem.row, messages)
+
+    def _row(self, episode: Episode) -> dict[str, Any]:
+        row = {"response": self.chat.reply(episode), "length": episode.trained_tokens, "finished": episode.finished}
+        if transcript := episode.transcript:
+            row |= transcript.counts | {"reward": transcript.reward, "messages": transcript.messages}
+        return row
 
     def __call__(self, student: Model, teacher: Model | None, name: str) -> dict[str, Any]:
         def describe(problems: list[Conversation], episodes: list[Episode]) -> list[dict[str, Any]]:
-            rows = [
-                {"response": self.chat.reply(episode), "length": len(episode.completion), "finished": episode.finished}
-                for episode in episodes
-            ]
+            rows = [self._row(episode) for episode in episodes]
             if teacher and self.needs_teacher:
-                prompts = self.chat.prompts([self._teacher_messages(problem) for problem in problems])
+                prompts = self.chat.prompts(list(map(self._teacher_messages, problems, episodes)))
                 briefed = [replace(episode, teacher_prompt=ids) for episode, ids in zip(episodes, prompts, strict=True)]
                 length = self.generator.width + self.generator.sampling.max_new_tokens
                 results = compare(student, teacher, briefed, self.chat.vocabulary, length)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from opd_jax.checkpoints.scores import measure_of
-from opd_jax.checkpoints.usage import Usage, as_trained
+from opd_jax.checkpoints.usage import Usage, as_trained, check_environment
 from opd_jax.config import Generation, Sampling, Source
 from opd_jax.data.conversations import read_prompts
 from opd_jax.errors import UserError
@@ -16,6 +16,7 @@ from opd_jax.evaluation.statistics import mean_interval, mean_per_token, pass_at
 from opd_jax.fingerprints import checksum
 
 MATHS_SUFFIX = "\n\nWork through it step by step, and give the final answer in \\boxed{}."
+COUNTS = ("turns", "tool_calls", "tool_errors")  # of a rollout in an environment
 THINKING_TOKENS = 32768
 TRUNCATED_SHARE = 0.05  # above it, a score is only a lower bound
 
@@ -36,6 +37,7 @@ TASKS = {
     "gsm8k": Recipe("math", "openai/gsm8k", "main", "test", MATHS_SUFFIX),
     "ifeval": Recipe("ifeval", "google/IFEval"),
     "qa": Recipe("contains"),
+    "environment": Recipe("environment"),
     "kl": Recipe(""),  # the teacher scores it
 }
 
@@ -50,6 +52,7 @@ class Task:
             key = f"eval.data.{name.rpartition(':')[2]}"
             raise UserError(f"The task {name} has no data of its own. Give --data, or in training {key}.")
         self.name, self.data = name, data or recipe.hub_id
+        check_environment(settings, usage or {})
         self.limit_was_given = "max_new_tokens" in settings.model_fields_set
         settings = as_trained(settings, usage or {}, name, recipe.new_tokens)
         defaults = {"subset": recipe.subset, "split": recipe.split} if not data else {}
@@ -76,7 +79,9 @@ class Task:
         """Grades the responses, the same number for each problem in turn, and puts a summary in front."""
         samples = len(rows) // len(self.problems)
         if self.grader:
-            replies = [Reply(row["response"], row.get("finished"), row.get("length")) for row in rows]
+            replies = [
+                Reply(row["response"], row.get("finished"), row.get("length"), row.get("reward")) for row in rows
+            ]
             verdicts = self.grader.grade(replies, [reference for reference in self.references for _ in range(samples)])
             rows = [row | verdict for row, verdict in zip(rows, verdicts, strict=True)]
 
@@ -91,6 +96,7 @@ class Task:
             result["reverse_kl"], result["interval"] = mean_per_token(sums, lengths)
         if all("length" in row for row in rows):
             result["mean_length"] = float(by_problem("length").mean())
+        result |= {key: float(by_problem(key).mean()) for key in COUNTS if key in rows[0]}
         if all("finished" in row for row in rows):
             truncated = 1 - float(by_problem("finished").mean())
             result["truncated_share"] = truncated
@@ -101,7 +107,7 @@ class Task:
         return result | {"rows": [asked[index // samples] | row for index, row in enumerate(rows)]}
 
     def _scores(self, scores: Float[np.ndarray, "problems samples"], rows: list[dict[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {} if self.name in TASKS else {"score": float(scores.mean())}
+        result: dict[str, Any] = {} if self.name in TASKS.keys() - {"environment"} else {"score": float(scores.mean())}
         if all(isinstance(row["correct"], bool) for row in rows):
             result["accuracy"] = float(scores.mean())
         result["interval"] = mean_interval(scores.mean(1), bounded=bool(((scores >= 0) & (scores <= 1)).all()))
@@ -135,6 +141,7 @@ def headline(result: dict[str, Any]) -> str:
         for key in ("prompt_loose", "instruction_strict", "instruction_loose")
         if key in result
     ]
+    parts += [f"{key} {result[key]:.2f}" for key in COUNTS if key in result]
     if "mean_length" in result:
         parts.append(f"mean length {result['mean_length']:.0f}")
     if "truncated_share" in result:

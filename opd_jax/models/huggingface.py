@@ -90,7 +90,7 @@ class Tensors:
     def _read_one(self, tensors: list[str], stacked: int, target: jax.ShapeDtypeStruct) -> jax.Array:
         """Reads only the tensors, and of each only the rows, that this host's devices hold; and those once."""
         indices = target.sharding.addressable_devices_indices_map(target.shape)
-        spans = {
+        spans: dict[Any, tuple[Any, ...]] = {
             device: tuple(map(operator.getitem, map(range, target.shape), index)) for device, index in indices.items()
         }
         shards = {span: np.zeros(tuple(map(len, span)), target.dtype) for span in spans.values()}

@@ -18,6 +18,8 @@ METRICS = {
     "reward": "Reward",
     "completion_length": "Completion length",
     "student_entropy": "Student entropy",
+    "turns": "Turns",
+    "tool_errors": "Tool errors",
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from opd_jax.checkpoints.compatibility import common_chat
-from opd_jax.checkpoints.usage import as_trained
+from opd_jax.checkpoints.usage import as_trained, check_environment
 from opd_jax.config import ChatFormat, Inference, Source
 from opd_jax.console import say
 from opd_jax.data.batch import Episode
@@ -23,14 +23,15 @@ from opd_jax.data.conversations import (
     to_conversation,
     without_blanks,
 )
-from opd_jax.data.messages import as_columns
+from opd_jax.data.messages import Message, as_columns
 from opd_jax.data.rows import Row
+from opd_jax.data.transcripts import TOKENS_COLUMN, tokens_column
 from opd_jax.errors import UserError
 from opd_jax.files import append, json_line, location, output_file
 from opd_jax.fingerprints import checksum
 from opd_jax.models.flops import Work, flops
 from opd_jax.parallel import hosts
-from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
+from opd_jax.rollouts.generate import Generator, loader_for, messages_of, resolve_for_inference
 
 Data = str | Path | Sequence[str | dict[str, Any]]
 
@@ -91,6 +92,7 @@ class Completions:
     def __init__(self, model: str | Path, data: Data, options: Inference):
         self.stored = resolve_for_inference(model, options)
         clip, options = "max_new_tokens" not in options.model_fields_set, as_trained(options, self.stored.usage)
+        check_environment(options, self.stored.usage)
         self.data, self.options = data, options
         self.counts: Counter[str] = Counter()
         self.chat = common_chat(self.stored, [], options.part(ChatFormat))
@@ -98,7 +100,9 @@ class Completions:
         for what, count in self.counts.items():
             say(f"{data}: {count} {what}.")
         settings = options.model_dump(include={"samples", "seed", "temperature", "top_p", "dtype", "yarn_factor"})
-        settings |= options.changed("cache_dtype")
+        settings |= options.changed("cache_dtype") | (
+            {"environment": agent.identity} if (agent := self.generator.agent) else {}
+        )
         self.sampler_id = checksum(
             [self.stored.identity, self.chat.template, self.generator.sampling.max_new_tokens, settings]
         )
@@ -116,15 +120,16 @@ class Completions:
 
     def rows(self, done: int = 0) -> Iterator[list[dict[str, Any]]]:
         model = loader_for([self.stored], self.options).frozen(self.stored)
-        replaced = {*PROMPT_COLUMNS, *TOOL_COLUMNS, "completion", "response"}
+        replaced = {*PROMPT_COLUMNS, *TOOL_COLUMNS, "completion", "response", TOKENS_COLUMN}
 
         def row(item: Conversation, episode: Episode) -> dict[str, Any]:
-            return {key: value for key, value in item.row.values.items() if key.lower() not in replaced} | {
-                **as_columns([*item.prompt, {"role": "assistant", "content": self.chat.reply(episode)}]),
-                "finished": episode.finished,
-                "sampling_flops": flops(model, Work.of([episode])),
-                "sampler_id": self.sampler_id,
-            }
+            messages = messages_of(item, episode, self.chat)
+            row = {key: value for key, value in item.row.values.items() if key.lower() not in replaced}
+            row |= as_columns(messages) | {"finished": episode.finished}
+            if transcript := episode.transcript:
+                row |= {"rollout": transcript.counts | {"reward": transcript.reward, "start": checksum(item.prompt)}}
+                row |= tokens_column(episode, messages, self.chat)
+            return row | {"sampling_flops": flops(model, Work.of([episode])), "sampler_id": self.sampler_id}
 
         return self.generator(
             model, self.conversations(), lambda items, episodes: list(map(row, items, episodes)), done
@@ -132,7 +137,7 @@ class Completions:
 
     def written_to(self, path: Path) -> tuple[int, int]:
         """The rows and bytes of this job that `path` holds whole. Anything else there is refused."""
-        expected = (as_columns(item.prompt) for item in self.conversations() for _ in range(self.options.samples))
+        expected = (item.prompt for item in self.conversations() for _ in range(self.options.samples))
         rows = size = 0
         with path.open("rb") as file:
             for line in file:
@@ -140,8 +145,7 @@ class Completions:
                     break
                 try:
                     row = json.loads(line)
-                    prompt = {"messages": row["messages"][:-1]} | ({"tools": row["tools"]} if row.get("tools") else {})
-                    ours = row["sampler_id"] == self.sampler_id and prompt == next(expected, None)
+                    ours = row["sampler_id"] == self.sampler_id and _began_with(row, next(expected, []))
                 except (ValueError, KeyError, TypeError):
                     ours = False
                 if not ours:
@@ -152,3 +156,11 @@ class Completions:
                 if line.endswith(b"\n"):
                     rows, size = rows + 1, size + len(line)
         return rows, size
+
+
+def _began_with(row: dict[str, Any], prompt: list[Message]) -> bool:
+    if "rollout" in row and TOKENS_COLUMN in row:  # its environment has added to the prompt
+        return row["rollout"]["start"] == checksum(prompt)
+    return {"messages": row["messages"][:-1]} | ({"tools": row["tools"]} if row.get("tools") else {}) == as_columns(
+        prompt
+    )

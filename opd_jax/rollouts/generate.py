@@ -13,9 +13,11 @@ from opd_jax.console import progress_bar
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation
+from opd_jax.data.messages import Message
 from opd_jax.models.model import Model
 from opd_jax.parallel.devices import divide_up
 from opd_jax.parallel.parts import my_part
+from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.rollouts.sampler import Sampler, shape_for
 
 # More rollouts than slots in each call, so that a finished rollout's slot finds new work.
@@ -49,9 +51,15 @@ class Generator:
         while chunk := list(itertools.islice(remaining, 1024)):
             self.count += len(chunk) * self.samples
             self.width = max(self.width, *map(len, chat.prompts([item.prompt for item in chunk])))
+        choice = settings.environment_choice
+        self.agent = Agent(choice, chat, context) if choice else None
+        self.width += self.agent.tool_tokens if self.agent else 0
         new_tokens = settings.max_new_tokens
         if clip or "max_new_tokens" not in settings.model_fields_set:
-            new_tokens = max(1, min(new_tokens, context - self.width))
+            room = context - self.width
+            new_tokens = max(
+                1, min(new_tokens, room // 2 if self.agent else room)
+            )  # an environment may add to a prompt
         check_context(self.width, new_tokens, context)
         self.sampling = settings.part(Sampling, max_new_tokens=new_tokens)
 
@@ -67,10 +75,20 @@ class Generator:
         with progress_bar() as bar:
             job = bar.add_task("sampling", total=self.count, completed=done)
             while chunk := list(itertools.islice(queue, capacity)):
-                prompts = self.chat.prompts([item.prompt for item in chunk])
-                episodes = sampler(model, prompts, numbers=range(done, done + len(chunk)))
+                numbers = range(done, done + len(chunk))
+                if self.agent:
+                    episodes = self.agent(sampler, model, chunk, numbers=numbers)
+                else:
+                    episodes = sampler(model, self.chat.prompts([item.prompt for item in chunk]), numbers=numbers)
                 done += len(chunk)
                 bar.update(job, completed=done, description=f"sampled {done} of {self.count}")
                 share = divide_up(len(chunk), part.parts)
                 own = slice(part.number * share, (part.number + 1) * share)
                 yield list(itertools.chain(*part.gather(describe(chunk[own], episodes[own]))))
+
+
+def messages_of(item: Conversation, episode: Episode, chat: Chat) -> list[Message]:
+    """The prompt, and all that the rollout added."""
+    if episode.transcript:
+        return episode.transcript.opening + episode.transcript.messages
+    return [*item.prompt, {"role": "assistant", "content": chat.reply(episode)}]

@@ -46,15 +46,21 @@ class Steps:
         return [example.episode for example in self._step.sample(self._state.student, self._batches)]
 
     def score(self, rollouts: Sequence[Episode]) -> PerToken:
-        """The teacher's log-probability of each token, to set against a rollout's `sampler_logprobs`."""
+        """The teacher's log-probability of each token, to set against a rollout's `sampler_logprobs`.
+
+        As there, an environment's tokens have 0, and no advantage of theirs is used.
+        """
         settings = self._setup.models.chat.vocabulary, self.config.sampling.temperature
         found = []
         for examples, batch, scores in self._step.score(self._state, self._examples(rollouts)):
-            logprobs = target_logprobs(self._state.student, batch.on_devices, scores, *settings, merge_stops=True)
-            for index, values in batch.unpack({"logprobs": logprobs}).items():
+            scored = target_logprobs(self._state.student, batch.on_devices, scores, *settings, merge_stops=True)
+            for index, values in batch.unpack({"logprobs": scored}).items():
                 found.append((examples[index].place, values["logprobs"].tolist()))
         by_place = dict(pair for pairs in self._step.part.gather(found) for pair in pairs)
-        return [np.array(by_place[place], np.float32) for place in range(len(rollouts))]
+        logprobs = [np.zeros(len(rollout.completion), np.float32) for rollout in rollouts]
+        for place, rollout in enumerate(rollouts):
+            logprobs[place][slice(None) if rollout.mask is None else rollout.mask] = by_place[place]
+        return logprobs
 
     def update(self, rollouts: Sequence[Episode], advantages: PerToken) -> dict[str, float]:
         """One optimizer step on the mean over tokens of -advantage * p_student / p_sampler."""

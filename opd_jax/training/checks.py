@@ -15,7 +15,7 @@ from opd_jax.training.optimizer import Recipe
 
 
 def objective_of(config: Config) -> Objective:
-    settings, rewarded = config.loss, bool(config.reward.name)
+    settings, rewarded = config.loss, bool(config.reward_name)
     loss, shorthands = extensions.find(settings.name, "loss", LOSSES), settings.changed("baseline", "clip", "beta")
     if rewarded and (loss.fingerprint or "clip" not in loss.parameters):
         shorthands.pop("clip", None)  # it is for the reward's own term
@@ -60,7 +60,7 @@ def _value(config: Config, key: str) -> Any:
 
 def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
     named = f"loss.name={config.loss.name}"
-    rewarded, share = bool(config.reward.name), config.batch.rollout_share
+    rewarded, share = bool(config.reward_name), config.batch.rollout_share
 
     def unused(context: str, *keys: str) -> Iterator[str]:
         for key in keys:
@@ -84,6 +84,12 @@ def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
             yield f"{named} imitates fixed data. Start from --config sft, or set batch.rollout_share=0."
     if not rewarded:
         yield from unused("without reward.name", "reward.coefficient")
+    if not config.environment.name:
+        yield from unused("without environment.name", "environment.max_turns", "environment.timeout")
+        if config.reward.name == "environment":
+            yield "reward.name=environment needs an environment. Name it with --config.environment.name=FILE.py:NAME."
+    elif not share and not config.eval.tasks:
+        yield from unused("where the student neither samples nor is evaluated", "environment.name")
     if not config.lora.rank:
         yield from unused("without lora.rank", "lora.alpha")
     if config.student.random_init:

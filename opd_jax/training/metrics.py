@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opd_jax.data.chat import Chat
+from opd_jax.data.transcripts import stretches
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model
 from opd_jax.parallel.parts import Part
@@ -19,7 +20,7 @@ PHASES = ("sample", "score", "update")
 _RESERVED = re.compile(
     r"step|loss|grad_norm|learning_rate|skipped_updates|(student|teacher)_entropy|top_k_overlap|sampler_gap"
     r"|completion_length|stop_rate|(truncated|rollout)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
-    r"|.*_seconds|(total_)?flops.*"
+    r"|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
 )
 
 
@@ -54,6 +55,10 @@ def summarise(outcome: Outcome, source_names: Sequence[str], part: Part) -> dict
         found: dict[str, Any] = example.statistics | example.rewards
         found |= {"completion_length": episode.trained_tokens, "rollout_share": example.sampled}
         found |= {"stop_rate": episode.finished, "truncated_share": not episode.finished}
+        if transcript := episode.transcript:
+            found |= transcript.counts
+            if transcript.reward is not None:
+                found.setdefault("reward", transcript.reward)
         if not example.sampled:
             found.pop("sampler_gap", None)
         tokens["tokens"] += episode.trained_tokens
@@ -118,6 +123,9 @@ def sample_texts(examples: list[Example], source_names: Sequence[str], chat: Cha
             "sampled": example.sampled,
             "finished": example.episode.finished,
         }
+        if example.episode.transcript:
+            pieces = stretches(example.episode)
+            sample["pieces"] = [{"text": chat.decode(ids), "environment": not written} for written, ids in pieces]
         if "reverse_kl" in example.statistics:
             sample["reverse_kl"] = float(example.statistics["reverse_kl"].mean())
         samples.append(sample | example.rewards)

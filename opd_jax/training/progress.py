@@ -22,7 +22,9 @@ class Progress:
         config, models = setup.config, setup.models
         self.run, self.every, self.last = run, config.eval.every, config.steps
         self.loader, self.teacher = setup.sizing.loader, models.teachers[0]
-        options = Generation.read(config.eval.changed(*Generation.model_fields))
+        options = Generation.read(
+            {"environment": config.environment.name} | config.eval.changed(*Generation.model_fields)
+        )
         usage = usage_of(config, setup.sizing.longest)
 
         def prepare(name: str, data: str) -> Prepared:

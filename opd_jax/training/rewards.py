@@ -39,6 +39,15 @@ class Rewarder:
 
     def _grade(self, examples: list[Example]) -> list[Verdict]:
         episodes = [example.episode for example in examples]
-        replies = [Reply(self.chat.reply(episode), episode.finished, episode.trained_tokens) for episode in episodes]
+        rewards = [episode.transcript.reward if episode.transcript else None for episode in episodes]
+        replies = [
+            Reply(self.chat.reply(episode), episode.finished, episode.trained_tokens, reward)
+            for episode, reward in zip(episodes, rewards, strict=True)
+        ]
         references = [self.sources[example.source].reference(example.row) for example in examples]
-        return self.grader.grade(replies, references)
+        verdicts = self.grader.grade(replies, references)
+        for verdict, reward in zip(verdicts, rewards, strict=True):
+            if reward is not None and self.grader.name != "environment":  # as in TRL, the two add up
+                verdict["correct"] += reward
+                verdict["parts"] = verdict.get("parts", {}) | {"environment": reward}
+        return verdicts

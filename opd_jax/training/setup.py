@@ -7,11 +7,13 @@ from opd_jax.checkpoints.record import experiment_settings, flat_settings, is_lo
 from opd_jax.checkpoints.usage import usage_of
 from opd_jax.config import Config
 from opd_jax.data.sources import Conversations, Documents
+from opd_jax.errors import UserError
 from opd_jax.evaluation.graders import Grader, find_grader
 from opd_jax.fingerprints import checksum
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
 from opd_jax.parallel.parts import my_part
+from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.teachers.interface import NoTeacher, Teacher
 from opd_jax.teachers.local import LocalTeacher
 from opd_jax.training.checks import check_config, objective_of
@@ -21,6 +23,7 @@ from opd_jax.training.models import RunModels
 from opd_jax.training.optimizer import Recipe
 from opd_jax.training.reading import open_sources
 from opd_jax.training.rewards import Rewarder
+from opd_jax.training.rollouts import Alone, InEnvironment
 from opd_jax.training.sizing import Sizing, size_run
 from opd_jax.training.state import State, initial_state
 from opd_jax.training.step import Step
@@ -31,6 +34,7 @@ class Setup(NamedTuple):
     objective: Objective
     optimizer: Recipe
     grader: Grader | None
+    agent: Agent | None
     models: RunModels
     sources: list[Conversations | Documents]
     sizing: Sizing
@@ -42,8 +46,11 @@ def set_up(config: Config) -> Setup:
     hosts.check_agreement(settings | versions())
     check_config(config)
     objective, optimizer = objective_of(config), Recipe.of(config.optimizer)
-    grader = find_grader(config.reward.name) if config.reward.name else None
+    grader = find_grader(config.reward_name) if config.reward_name else None
     models = hosts.together(lambda: RunModels.find(config))
+    agent = Agent(config.environment, models.chat, models.context) if config.environment.name else None
+    if agent and config.reward_name == "environment" and not agent.environment.has_reward:
+        raise UserError(f"{config.environment.name} has no get_reward(). Add one, or name another reward.name.")
     sources = hosts.together(lambda: open_sources(config, grader, models.chat, models.context))
 
     code = {
@@ -51,11 +58,12 @@ def set_up(config: Config) -> Setup:
         "optimizer": optimizer.maker.fingerprint,
         "reward": grader and grader.code,
     }
+    code["environment"] = agent and agent.environment.fingerprint
     inputs = _fingerprints(config, models, sources)
     inputs |= {f"the code of the {part}": fingerprint for part, fingerprint in code.items() if fingerprint}
     hosts.check_agreement(inputs)
-    sizing = size_run(config, models.all, sources, models.chat)
-    return Setup(config, objective, optimizer, grader, models, sources, sizing, inputs)
+    sizing = size_run(config, models.all, sources, models.chat, agent.tool_tokens if agent else 0)
+    return Setup(config, objective, optimizer, grader, agent, models, sources, sizing, inputs)
 
 
 def _fingerprints(config: Config, models: RunModels, sources: list[Conversations | Documents]) -> dict[str, str]:
@@ -90,9 +98,13 @@ def assemble(setup: Setup) -> tuple[Step, State]:
         for source, settings in zip(setup.sources, config.sources.values(), strict=True)
     ]
     part, samples = my_part(loader.mesh), config.batch.samples_per_prompt
+    roll_out: Alone | InEnvironment = Alone(setup.sizing.sampler)
+    if setup.agent:
+        roll_out = InEnvironment(setup.sizing.sampler, setup.agent, setup.sources, config.teacher, models.chat)
     step = Step(
         config=config,
         draw=Drawer(setup.sources, weights, config.batch, config.optimizer.updates_per_batch, config.seed, part),
+        roll_out=roll_out,
         sizing=setup.sizing,
         reward=setup.grader
         and Rewarder(setup.grader, config.reward.coefficient, samples, setup.sources, models.chat, part),

@@ -25,10 +25,14 @@ class Sizing(NamedTuple):
 
 
 def size_run(
-    config: Config, models: Sequence[StoredModel], sources: Sequence[Conversations | Documents], chat: Chat
+    config: Config,
+    models: Sequence[StoredModel],
+    sources: Sequence[Conversations | Documents],
+    chat: Chat,
+    added: int = 0,
 ) -> Sizing:
-    """`models` are the student, then the teachers that share its devices."""
-    lengths = _measure(config, sources, common_context(models))
+    """`models` are the student, then the teachers that share its devices. Each prompt gains `added` tokens."""
+    lengths = _measure(config, sources, common_context(models), added)
     names = [teacher.name for teacher in models[1:]]
     shared_base = names.index(models[0].name) if models[0].name in names else None
     roles = Roles(models[0].architecture, [teacher.architecture for teacher in models[1:]], shared_base)
@@ -43,15 +47,15 @@ def size_run(
     return Sizing(loader, sampler, lengths.longest, costs.micro_tokens)
 
 
-def _measure(config: Config, sources: Sequence[Conversations | Documents], context: int) -> Lengths:
+def _measure(config: Config, sources: Sequence[Conversations | Documents], context: int, added: int) -> Lengths:
     share, new_tokens = config.batch.rollout_share, config.sampling.max_new_tokens
     text = max(source.longest_episode() for source in sources) if share < 1 else 1
     prompt, longest, group = 1, text, float(text)
     for source in sources:
         if share and isinstance(source, Conversations):
-            ours, either = source.longest_prompts()
+            ours, either = (length + added for length in source.longest_prompts())
             check_context(either, new_tokens, context)
             prompt = max(prompt, ours)
             longest = max(longest, either - 1 + new_tokens)
-            group = max(group, source.mean_prompt_tokens() + config.batch.samples_per_prompt * new_tokens)
+            group = max(group, source.mean_prompt_tokens() + added + config.batch.samples_per_prompt * new_tokens)
     return Lengths(prompt, text, longest, group)

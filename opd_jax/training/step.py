@@ -7,7 +7,7 @@ your own, and a model family in models/architecture.py.
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -28,6 +28,7 @@ from opd_jax.training.metrics import Outcome, Update
 from opd_jax.training.optimizer import Recipe, learning_rate
 from opd_jax.training.queued import Queued
 from opd_jax.training.rewards import Rewarder
+from opd_jax.training.rollouts import Alone, InEnvironment
 from opd_jax.training.sizing import Sizing
 from opd_jax.training.state import State, apply_gradients
 from opd_jax.training.update import accumulate_gradients, zero_gradients
@@ -43,6 +44,7 @@ class Scored(NamedTuple):
 class Step:
     config: Config
     draw: Drawer
+    roll_out: Alone | InEnvironment
     sizing: Sizing
     reward: Rewarder | None
     teachers: Sequence[Teacher]  # one for each source
@@ -64,12 +66,10 @@ class Step:
     def sample(self, student: Model, number: int) -> list[Example]:
         """Batch `number`, with the student's rollouts and their rewards."""
         examples = self.draw(number)
-        blank = [example for example in examples if example.sampled]
-        if blank:
+        blanks = [example for example in examples if example.sampled]  # they come first
+        if blanks:
             with self.clock.timing("sample"):
-                rollouts = self.sizing.sampler(student, [example.episode.prompt for example in blank], number)
-            for index, (example, rollout) in enumerate(zip(blank, rollouts, strict=True)):
-                examples[index] = replace(example, episode=replace(rollout, teacher_prompt=example.episode.prompts[1]))
+                examples = self.roll_out(student, blanks, number) + examples[len(blanks) :]
         if self.reward:
             with self.clock.timing("reward"):
                 examples = self.reward(examples)
