@@ -22,9 +22,10 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-reference
 	$(BIN)/python experiments/benchmark/compare.py $(ARGS)
 
-bench-gpu: $(VENV)/.installed-reference $(VENV)/.installed-cuda
-	$(BIN)/python experiments/benchmark/attention_kernels.py
-	$(BIN)/python experiments/benchmark/compare.py --gpu $(ARGS)
+# It needs no hub, data or PyTorch. With PY=python3 it uses that interpreter's packages, and installs nothing.
+bench-gpu: $(if $(PY),,$(VENV)/.installed-cuda)
+	PYTHONPATH=.:$$PYTHONPATH $(or $(PY),$(BIN)/python) experiments/benchmark/attention_kernels.py
+	PYTHONPATH=.:$$PYTHONPATH $(or $(PY),$(BIN)/python) experiments/benchmark/decoding.py $(ARGS)
 
 # XLA's GPU compiler alone, which needs no GPU. The plugin's version is JAX's.
 $(VENV)/gpu-compiler: $(VENV)/.installed-dev

@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from jax.sharding import AbstractMesh
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from opd_jax.config import MeshShape
 from opd_jax.files import json_line, write_json
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.models.huggingface import stacked_axes, tensor_names, write_weights
+from opd_jax.models.initialise import random_weights
+from opd_jax.models.kernels import best_kernels
 from opd_jax.models.model import Model, is_matrix
-from opd_jax.parallel.mesh import AXIS_NAMES
+from opd_jax.models.placement import mesh_for
+from opd_jax.parallel.mesh import abstract_mesh
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 QWEN3_0_6B = _QWEN3 | {
@@ -27,6 +30,32 @@ QWEN3_8B = _QWEN3 | {
     "num_hidden_layers": 36,
     "num_attention_heads": 32,
 }
+SMALL = {
+    "model_type": "llama",
+    "vocab_size": 8192,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+SMOLLM2_135M = SMALL | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
+
+
+def random_model(config: dict) -> Model:
+    """In bfloat16, drawn on the devices."""
+    spec = read_architecture(normalise_config(config))
+    model = Model({}, spec, None, "bfloat16", mesh_for([spec], MeshShape()), *best_kernels([spec], "bfloat16"))
+    return model.with_weights(random_weights(spec, 0.02, 0, model.shapes("bfloat16")))
 
 
 def write_random_model(config: dict, folder: Path) -> Path:
@@ -51,7 +80,7 @@ def write_random_model(config: dict, folder: Path) -> Path:
     }
     write_json(folder / "tokenizer_config.json", settings)
 
-    shapes = Model({}, spec, None, "bfloat16", AbstractMesh((1, 1, 1), AXIS_NAMES)).shapes("bfloat16")
+    shapes = Model({}, spec, None, "bfloat16", abstract_mesh()).shapes("bfloat16")
     noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype("bfloat16")
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:

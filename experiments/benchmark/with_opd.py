@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import timeit
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import jax
@@ -11,11 +12,11 @@ import jax.numpy as jnp
 
 from opd_jax import load_config
 from opd_jax.files import write_json
+from opd_jax.models.architecture import FULL
 from opd_jax.parallel.devices import on_cpu
 from opd_jax.parallel.products import product
-from opd_jax.rollouts.cache import slot_bytes
-from opd_jax.training.experiment import Experiment
-from opd_jax.training.trainer import Trainer
+from opd_jax.training.metrics import count_flops, summarise
+from opd_jax.training.setup import assemble, set_up
 
 
 def best_seconds(function, *arguments) -> float:
@@ -39,6 +40,22 @@ def ceilings() -> dict[str, float]:
     }
 
 
+def run_steps(settings: dict, numbers: Iterable[int]) -> Iterator[tuple[dict, int]]:
+    """Each step's metrics, and the least that its decoding must read: the weights each tick, and each cache."""
+    setup = set_up(load_config("distill", settings))
+    step, state = assemble(setup)
+    spec = state.student.architecture
+    weights = 2 * sum(weight.size for weight in state.student.weights.values())
+    token = 2 * 2 * spec.layers(FULL) * spec.kv_heads * spec.head_dim
+    for number in numbers:
+        state, outcome = step(state, number)
+        metrics = summarise(outcome, list(setup.config.sources), step.part) | outcome.seconds
+        metrics |= count_flops(outcome.examples, state.student, step.teachers, setup.sources, step.part)
+        lengths = [(len(each.episode.prompt), len(each.episode.completion)) for each in outcome.examples]
+        read = weights * max(new for _, new in lengths) + token * sum(new * (old + new // 2) for old, new in lengths)
+        yield metrics, read
+
+
 def main(work: dict, out: Path) -> None:
     compiling = []
     jax.monitoring.register_event_duration_secs_listener(
@@ -51,14 +68,8 @@ def main(work: dict, out: Path) -> None:
         "loss.name": "reverse_kl",
     }
     settings |= {"sampling.max_new_tokens": work["new_tokens"], "optimizer.learning_rate": 1e-5}
-    trainer, steps = Trainer(Experiment(load_config("distill", settings))), []
-    weights = 2 * sum(weight.size for weight in trainer.student.weights.values())
-    token = slot_bytes(trainer.student, 1024) / 1024
-    for step in range(1, work["steps"] + 1):
-        metrics, outcomes = trainer.step(step)
-        lengths = [(len(outcome.episode.prompt), len(outcome.episode.completion)) for outcome in outcomes]
-        # The least that decoding must read: the weights for each position, and each rollout's cache.
-        read = weights * max(new for _, new in lengths) + token * sum(new * (old + new / 2) for old, new in lengths)
+    steps = []
+    for metrics, read in run_steps(settings, range(1, work["steps"] + 1)):
         steps.append({key: metrics[key] for key in metrics if key.endswith("_seconds") or key.startswith("flops_")})
         steps[-1] |= {"tokens": metrics["tokens"], "decode_bytes": read}
     write_json(out, {"steps": steps, "peak_gb": peak_gb(), "compile_seconds": sum(compiling)} | ceilings())
