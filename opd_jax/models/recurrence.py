@@ -95,8 +95,14 @@ def delta_rule(
     starts: Bool[Array, "rows length"],
     matrix: Matrix,
 ) -> tuple[Heads, Matrix]:
-    """The recurrence, a chunk of tokens at a time. A chunk of one token is the recurrence as written."""
+    """The recurrence, a chunk of tokens at a time."""
     rows, length = starts.shape
+    if length == 1:  # the recurrence as written
+        q, k = queries[:, 0, :, :, None], keys[:, 0, :, :, None]
+        matrix *= jnp.where(starts, 0, jnp.exp(log_decays[:, 0]))[..., None, None]
+        write = rates[:, 0, :, None] * (values[:, 0] - (k * matrix).sum(-2))
+        matrix += k * write[:, :, None]
+        return (q * matrix).sum(-2)[:, None], matrix
     size = math.gcd(length, _CHUNK)
 
     def multiply(equation: str, left: Array, right: Array) -> Array:
@@ -112,9 +118,9 @@ def delta_rule(
         left = jnp.exp(jnp.where(linked, total - total.mT, -jnp.inf))
 
         writes = rate * (v - carried * multiply("rhik,rhkv->rhiv", k, matrix))
-        if size > 1:  # each write corrects what the earlier ones already say: a triangular system
-            overlaps = rate * left * multiply("rhik,rhjk->rhij", k, k)
-            writes = jax.scipy.linalg.solve_triangular(overlaps, writes, lower=True, unit_diagonal=True)
+        # Each write corrects what the earlier ones already say: a triangular system.
+        overlaps = rate * left * multiply("rhik,rhjk->rhij", k, k)
+        writes = jax.scipy.linalg.solve_triangular(overlaps, writes, lower=True, unit_diagonal=True)
         outputs = carried * multiply("rhik,rhkv->rhiv", q, matrix)
         outputs += multiply("rhij,rhjv->rhiv", left * multiply("rhik,rhjk->rhij", q, k), writes)
         return carried[:, :, -1:] * matrix + multiply("rhjk,rhjv->rhkv", k * left[:, :, -1:].mT, writes), outputs

@@ -124,7 +124,13 @@ def fork(cache: Cache, model: Model, page: Int[Array, ""], targets: Targets, sha
     return _placed(_on_each_copy(run, model, None, cache, page, targets), model, shape)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "drawing"), donate_argnames="cache")
+@functools.cache
+def decode_on(platform: str) -> Any:
+    """On a GPU, XLA would join the matrices that share an input, by copying them in every tick."""
+    options = {"xla_gpu_dot_merger_threshold_mb": 0} if platform == "gpu" else None
+    return jax.jit(decode, static_argnames=("shape", "drawing"), donate_argnames="cache", compiler_options=options)
+
+
 def decode(
     cache: Cache,
     model: Model,

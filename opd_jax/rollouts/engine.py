@@ -10,8 +10,9 @@ import numpy as np
 
 from opd_jax.errors import DivergedError
 from opd_jax.models.model import Model
+from opd_jax.parallel.devices import platform
 from opd_jax.parallel.mesh import sharding
-from opd_jax.rollouts.decode import Chunk, Slots, decode, empty_cache, fork, prefill
+from opd_jax.rollouts.decode import Chunk, Slots, decode_on, empty_cache, fork, prefill
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.rollout import Rollout
 from opd_jax.rollouts.scheduler import Copy, Fork, Prefill
@@ -80,7 +81,7 @@ class Engine:
             slots.numbers[place], slots.indices[place] = rollout.number, len(rollout.completion)
             slots.budgets[place] = min(rollout.room, self.shape.ticks)
             slots.tables[place][: len(rollout.pages)] = rollout.pages
-        self._cache, drawn = decode(
+        self._cache, drawn = decode_on(platform())(
             self._cache, self.model, self._put(slots), self._seed, np.int32(patience), self.shape, self.drawing
         )
         drawn = jax.device_get(drawn)

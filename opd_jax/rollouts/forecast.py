@@ -7,7 +7,6 @@ import numpy as np
 
 from opd_jax.config import Sampling
 from opd_jax.errors import UserError
-from opd_jax.models.architecture import FULL
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model
 from opd_jax.models.paged import TABLE_MULTIPLE
@@ -15,6 +14,7 @@ from opd_jax.models.placement import tensor_sizes
 from opd_jax.parallel.chips import Chip
 from opd_jax.parallel.devices import divide_up, on_cpu, round_up, tiles
 from opd_jax.parallel.mesh import abstract_mesh, device_bytes_of
+from opd_jax.rollouts.cache import Cache, Memories
 from opd_jax.rollouts.decode import abstract_cache
 from opd_jax.rollouts.shape import SamplerShape
 from opd_jax.rollouts.weights import abstract_copy
@@ -105,11 +105,17 @@ def _memory(copy: Model, shape: SamplerShape) -> dict[str, int]:
     logits = 4 * 3 * shape.slots * spec.vocab_rows // shape.tensor
     scores = 4 * 2 * shape.chunk * tiles().cached * spec.heads // shape.tensor
     inner = spec.mlp_width * (spec.experts.active if spec.experts else 1) // shape.tensor
+    cache = abstract_cache(copy, shape)
+    working = logits + scores + 4 * shape.chunk * (4 * spec.width + 2 * inner)
     return {
         "sampler": device_bytes_of(copy.weights),
-        "cache": device_bytes_of(abstract_cache(copy, shape)),
-        "decoding": logits + scores + 4 * shape.chunk * (4 * spec.width + 2 * inner),
+        "cache": device_bytes_of(cache),
+        "decoding": working + _state_bytes(cache),  # the loop may keep the states in a layout of its own
     }
+
+
+def _state_bytes(cache: Cache) -> int:
+    return device_bytes_of([layer for layer in cache if isinstance(layer, Memories)])
 
 
 @functools.lru_cache(256)
@@ -148,9 +154,6 @@ def predict_counts(shape: SamplerShape, demand: Demand) -> Counts:
 def _seconds(copy: Model, shape: SamplerShape, demand: Demand, counts: Counts, chip: Chip, page_bytes: int) -> float:
     """At the chip's peak rates. Products wait for memory or arithmetic; the cache and collectives come on top."""
     spec = copy.architecture
-    states = device_bytes_of(
-        [x for x, kind in zip(abstract_cache(copy, shape), spec.block, strict=True) if kind != FULL]
-    )
 
     def one_pass(work: Work) -> float:
         experts = {name: x for name, x in copy.weights.items() if ".experts." in name}
@@ -163,7 +166,7 @@ def _seconds(copy: Model, shape: SamplerShape, demand: Demand, counts: Counts, c
         logits = chip.exchange_seconds(4 * work.outputs * spec.vocab_rows / shape.tensor, shape.tensor)
         return max(reading, arithmetic) + (2 * len(spec.block) + 1) * all_reduce + logits
 
-    tick = one_pass(Work(shape.slots, 0, shape.slots)) + 2 * states / chip.bandwidth
+    tick = one_pass(Work(shape.slots, 0, shape.slots)) + 2 * _state_bytes(abstract_cache(copy, shape)) / chip.bandwidth
     chunk = one_pass(Work(shape.chunk, shape.chunk * (demand.prompt + demand.new_tokens) // 4, 0))
     cache = counts.cache_read / shape.page * page_bytes / chip.bandwidth
     return counts.ticks * tick + counts.chunks * chunk + cache

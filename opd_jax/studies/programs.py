@@ -9,8 +9,9 @@ from jax.sharding import Mesh
 from opd_jax.config import Config
 from opd_jax.data.batch import empty_batch
 from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.parallel.devices import platform
 from opd_jax.parallel.mesh import copies_mesh, row_shards, sharding
-from opd_jax.rollouts.decode import abstract_cache, decode, fork, prefill
+from opd_jax.rollouts.decode import abstract_cache, decode_on, fork, prefill
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.engine import blank_chunks, idle_slots
 from opd_jax.rollouts.shape import SamplerShape
@@ -49,7 +50,7 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
         "fork": fork.trace(
             cache, copy.without_weights(), slots.tokens.update(shape=(shape.copies,)), slots.tokens, shape
         ),
-        "decode": decode.trace(cache, copy, slots, seed, np.int32(1), shape, drawing),
+        "decode": decode_on(platform()).trace(cache, copy, slots, seed, np.int32(1), shape, drawing),
     }
 
 
