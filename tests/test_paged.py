@@ -10,14 +10,16 @@ import pytest
 import tiny
 
 from opd_jax.checkpoints.load import Loader
-from opd_jax.checkpoints.resolve import resolve_untrained
-from opd_jax.config import Sampling
+from opd_jax.checkpoints.resolve import resolve, resolve_untrained
+from opd_jax.config import Inference, Sampling
 from opd_jax.errors import DivergedError
 from opd_jax.models.paged import PAGED_KERNELS
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import make_mesh
 from opd_jax.rollouts.forecast import Demand, predict_counts
+from opd_jax.rollouts.generate import loader_for
 from opd_jax.rollouts.sampler import Sampler, shape_for
+from opd_jax.rollouts.weights import is_own_copy
 from opd_jax.teachers.compare import compare
 
 STOPS_SOMETIMES = Vocabulary(tiny.TOKENS, 264, (3, 70, 140, 210))
@@ -62,7 +64,7 @@ def test_each_kernel_is_attention_over_the_live_tokens(kernel, dtype):
     for slot in np.flatnonzero(lengths):
         own = (x[:, tables[slot]].reshape(2, -1, 128)[:, : lengths[slot]].swapaxes(0, 1) for x in (keys, values))
         expected = jax.nn.dot_product_attention(queries[slot][None], *(x.astype(np.float32) for x in own), scale=1.0)
-        tolerance = 0.5 if kernel == "gpu" else 1e-3  # of values up to 80; the GPU's kernel returns bfloat16
+        tolerance = 0.1 if kernel == "gpu" else 1e-3  # of values up to 80; the GPU's kernel rounds its weights
         np.testing.assert_allclose(np.asarray(found[slot], np.float32), expected[0], atol=tolerance)
 
 
@@ -139,6 +141,16 @@ def test_the_others_decode_while_one_rollout_is_paused(teacher):
 def test_int8_pages_stay_close_to_the_trainer(model):
     episodes = Sampler(NEVER_STOPS, CRAMPED.model_copy(update={"cache_dtype": "int8"}))(model, PROMPTS)
     assert 1e-4 < gaps(model, episodes, NEVER_STOPS).mean() < 0.02
+
+
+def test_a_model_loaded_only_to_sample_is_in_memory_once(teacher):
+    stored, options = resolve(teacher), Inference(dtype="float32")
+    before = sum(x.nbytes for x in jax.live_arrays())
+    model = (loader := loader_for([stored], options)).frozen(stored)
+    assert sum(x.nbytes for x in jax.live_arrays()) - before <= sum(x.nbytes for x in model.weights.values())
+    assert is_own_copy(model)
+    sampler = Sampler(STOPS_SOMETIMES, ROOMY)
+    assert tokens(sampler(model, PROMPTS)) == tokens(sampler(loader.student(stored, None, 0), PROMPTS))
 
 
 def test_outputs_that_are_not_finite_are_an_error(teacher):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from random_models import QWEN3_0_6B
-from with_opd import best_seconds
+from timing import best_seconds
 
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.models.attention import PackedRows

@@ -3,12 +3,12 @@
 import json
 import re
 import sys
-import timeit
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from timing import best_seconds
 
 from opd_jax import load_config
 from opd_jax.files import write_json
@@ -17,11 +17,6 @@ from opd_jax.parallel.devices import on_cpu
 from opd_jax.parallel.products import product
 from opd_jax.training.metrics import count_flops, summarise
 from opd_jax.training.setup import assemble, set_up
-
-
-def best_seconds(function, *arguments) -> float:
-    function = jax.jit(function)
-    return min(timeit.repeat(lambda: jax.block_until_ready(function(*arguments)), number=1, repeat=8))
 
 
 def peak_gb() -> float:

@@ -7,12 +7,12 @@ from contextlib import nullcontext
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pallas_tpu
-from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention as gpu_paged_attention
 from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention as tpu_paged_attention
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from opd_jax.models.attention import RunningSoftmax, fold_heads, unfold_heads
 from opd_jax.models.layers import Heads, Positions
+from opd_jax.models.paged_gpu import paged_attention as gpu_paged_attention
 from opd_jax.parallel.devices import platform, round_up, tiles
 from opd_jax.parallel.storage import from_storage
 
@@ -21,8 +21,8 @@ Tables = Int[Array, "slots table"]  # each sequence's pages, in order
 Lengths = Int[Array, " slots"]  # 0 for an idle slot
 Queries = Float[Array, "slots heads dim"]  # scaled already
 
-TABLE_MULTIPLE = 16  # the kernels split a table into equal runs of pages
 _TPU_PAGES_PER_BLOCK = 4
+TABLE_MULTIPLE = _TPU_PAGES_PER_BLOCK
 _HIDDEN = -1e30
 
 
@@ -99,22 +99,7 @@ def _power_of_two(exponent: Float32[Array, "..."]) -> Float32[Array, "..."]:
 
 
 def _gpu(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths) -> Queries:
-    """Off the GPU, it runs in Pallas's interpreter."""
-    keys, values = from_storage(keys), from_storage(values)
-    scales = jnp.ones(keys.shape[:-1], jnp.bfloat16) if keys.dtype == jnp.int8 else None  # it widens only with scales
-    return gpu_paged_attention(
-        queries.astype(jnp.bfloat16),
-        keys,
-        values,
-        tables,
-        lengths,
-        scales,
-        scales,
-        pages_per_compute_block=1,
-        k_splits=TABLE_MULTIPLE,
-        num_warps=4,
-        interpret=platform() != "gpu",
-    )
+    return gpu_paged_attention(queries, from_storage(keys), from_storage(values), tables, lengths)
 
 
 def _tpu(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths) -> Queries:

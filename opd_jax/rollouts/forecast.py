@@ -9,7 +9,7 @@ from opd_jax.config import Sampling
 from opd_jax.errors import UserError
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model
-from opd_jax.models.paged import TABLE_MULTIPLE
+from opd_jax.models.paged import TABLE_MULTIPLE, stored_dim
 from opd_jax.models.placement import tensor_sizes
 from opd_jax.parallel.chips import Chip
 from opd_jax.parallel.devices import divide_up, on_cpu, round_up, tiles
@@ -23,6 +23,7 @@ from opd_jax.rollouts.weights import abstract_copy
 _SLOTS_PER_FULL_ROLLOUT = 3
 _FEWEST_SLOTS = 64
 _HEADROOM = 1 / 16
+_INDEXABLE = 2**31 - 1  # numbers in one layer's keys, on a device: kernels may count them in 32 bits
 _CPU_POOL_TOKENS = 1 << 16  # a CPU's memory is not ours to fill, and clearing it takes time
 
 
@@ -78,8 +79,13 @@ def forecast(model: Model, settings: Sampling, demand: Demand, chip: Chip, free_
     per_slot = sum(_memory(copy, least._replace(slots=2)).values()) - base
     spare = max(0, free_bytes - base)
 
+    page_size = (
+        divide_up(copy.architecture.kv_heads, tensor) * page * stored_dim(copy.architecture.head_dim, copy.decoding)
+    )
+
     def pages_beside(slots: int) -> int:
         allowed = [least.pages + (spare - (slots - 1) * per_slot) // max(per_page, 1)]
+        allowed.append(_INDEXABLE // page_size)
         if settings.cache_tokens:
             allowed.append(settings.cache_tokens // page)
         elif on_cpu():

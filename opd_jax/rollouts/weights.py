@@ -1,10 +1,13 @@
 """The sampler's own copy of a model: on its own mesh, in the computation dtype, with an array for each layer."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from opd_jax.models.model import Model, Weights
 from opd_jax.parallel.storage import storage_dtype, to_storage
@@ -18,17 +21,36 @@ def abstract_copy(model: Model, mesh: Mesh) -> Model:
     return copy.with_weights(copy.shapes(storage_dtype(model.dtype)))
 
 
+def is_own_copy(model: Model) -> bool:
+    """Whether it can be sampled as it is, at no cost in memory."""
+    stored = storage_dtype(model.dtype)
+    converted = all(weight.dtype == stored for weight in model.weights.values())
+    return converted and model.architecture.repeats == 1 and model.mesh.size == 1
+
+
 @functools.partial(jax.jit, static_argnames="mesh")
 def sampling_copy(model: Model, mesh: Mesh) -> Model:
     """Made once a call, so that nothing is gathered, converted or sliced for every token."""
-    period, weights = len(model.architecture.block), Weights()
     converted = model.constrain({name: to_storage(x.astype(model.dtype)) for name, x in model.weights.items()})
-    for name, weight in converted.items():
-        if not name.startswith("block."):
-            weights[name] = weight
-            continue
-        _, place, rest = name.split(".", 2)
-        for repeat in range(len(weight)):
-            weights[f"block.{repeat * period + int(place)}.{rest}"] = weight[repeat : repeat + 1]
+    weights = {own: layer for name, x in converted.items() for own, layer in _layers(model, name, x)}
     copy = abstract_copy(model, mesh)
     return copy.with_weights(copy.constrain(weights))
+
+
+def into_own_copy(model: Model) -> Model:
+    """Consumes a model on one device, a weight at a time, so that it is never there twice."""
+    weights = Weights()
+    while model.weights:
+        name, weight = model.weights.popitem()
+        weights.update(_layers(model, name, to_storage(weight.astype(model.dtype))))
+        jax.block_until_ready(weights)
+    return abstract_copy(model, model.mesh).with_weights(weights)
+
+
+def _layers(model: Model, name: str, weight: Array) -> Iterator[tuple[str, Array]]:
+    if not name.startswith("block."):
+        yield name, weight
+        return
+    _, place, rest = name.split(".", 2)
+    for repeat, layer in enumerate(jnp.split(weight, len(weight))):
+        yield f"block.{repeat * len(model.architecture.block) + int(place)}.{rest}", layer

@@ -1,0 +1,82 @@
+"""Paged attention for one token a slot, as a Triton kernel. JAX had one, but no longer does from 0.12."""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas
+from jax.experimental.pallas import triton
+from jaxtyping import Array, Float, Float32, Int, Shaped
+
+from opd_jax.parallel.devices import divide_up, platform
+
+_LEAST_ROWS = 16  # of a product on the tensor cores
+_PROGRAMS = 2048  # enough to fill a GPU; with fewer slots and heads, sequences are split
+_MOST_SPLITS = 16
+_HIDDEN = -1e30
+
+
+def _kernel(
+    queries: Array, keys: Array, values: Array, table: Array, length: Array, peak: Array, total: Array, weighted: Array
+) -> None:
+    """Takes references. One key head of one slot, over every so-manyth page: a running softmax, left unnormalised."""
+    split, splits, page = pallas.program_id(2), pallas.num_programs(2), keys.shape[1]
+    rows, tokens = queries[...], length[0]
+
+    def multiply(left: Array, right: Array) -> Array:
+        return jnp.dot(left.astype(rows.dtype), right.astype(rows.dtype), preferred_element_type=jnp.float32)
+
+    def add_page(turn: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        old_peak, old_total, old_weighted = running
+        place = turn * splits + split
+        own = table[place]
+        visible = place * page + jnp.arange(page) < tokens
+        logits = jnp.where(visible[None], multiply(rows, keys[own].T), _HIDDEN)
+        new_peak = jnp.maximum(old_peak, logits.max(1))
+        weights, decay = jnp.exp(logits - new_peak[:, None]), jnp.exp(old_peak - new_peak)
+        new_weighted = decay[:, None] * old_weighted + multiply(weights, values[own])
+        return new_peak, decay * old_total + weights.sum(1), new_weighted
+
+    turns = pallas.cdiv(pallas.cdiv(tokens, page) - split, splits)
+    start = jnp.full(len(rows), _HIDDEN, jnp.float32), jnp.zeros(len(rows)), jnp.zeros(rows.shape)
+    peak[...], total[...], weighted[...] = jax.lax.fori_loop(0, turns, add_page, start)
+
+
+def paged_attention(
+    queries: Float[Array, "slots heads dim"],
+    keys: Shaped[Array, "kv_heads pages page dim"],
+    values: Shaped[Array, "kv_heads pages page dim"],
+    tables: Int[Array, "slots table"],
+    lengths: Int[Array, " slots"],
+) -> Float32[Array, "slots heads dim"]:
+    """Off the GPU, it runs in Pallas's interpreter."""
+    (slots, heads, dim), kv_heads = queries.shape, len(keys)
+    group = heads // kv_heads
+    rows = max(_LEAST_ROWS, pallas.next_power_of_2(group))
+    splits = min(_MOST_SPLITS, divide_up(_PROGRAMS, slots * kv_heads))
+    grouped = queries.astype(jnp.bfloat16).reshape(slots, kv_heads, group, dim)
+    grouped = jnp.pad(grouped, ((0, 0), (0, 0), (0, rows - group), (0, 0)))
+
+    pool = pallas.BlockSpec((None, *keys.shape[1:]), lambda slot, head, split: (head, 0, 0, 0))
+    column = pallas.BlockSpec((None, None, None, rows), lambda slot, head, split: (slot, head, split, 0))
+    matrix = pallas.BlockSpec((None, None, None, rows, dim), lambda slot, head, split: (slot, head, split, 0, 0))
+    grid = (slots, kv_heads, splits)
+    parts = pallas.pallas_call(
+        _kernel,
+        grid=grid,
+        in_specs=[
+            pallas.BlockSpec((None, None, rows, dim), lambda slot, head, split: (slot, head, 0, 0)),
+            pool,
+            pool,
+            pallas.BlockSpec((None, tables.shape[1]), lambda slot, head, split: (slot, 0)),
+            pallas.BlockSpec((1,), lambda slot, head, split: (slot,)),
+        ],
+        out_specs=[column, column, matrix],
+        out_shape=[jax.ShapeDtypeStruct((*grid, *size), jnp.float32) for size in ((rows,), (rows,), (rows, dim))],
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+        interpret=platform() != "gpu",
+        name="paged_attention",
+    )(grouped, keys, values, tables, lengths)
+
+    peak, total, weighted = (part[:, :, :, :group] for part in parts)
+    share = jnp.exp(peak - peak.max(2, keepdims=True))
+    attended = (share[..., None] * weighted).sum(2) / (share * total).sum(2)[..., None]
+    return attended.reshape(queries.shape)
