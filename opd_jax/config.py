@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import runpy
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,7 +12,15 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from ml_collections import ConfigDict
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from upath import UPath
 
 from opd_jax.errors import UserError
@@ -29,6 +38,13 @@ def _listed(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip("[]")
 
 
+def _server_url(url: str) -> str:
+    if url and not re.fullmatch(r"https?://[^\s@?#/][^\s@?#]*", url):
+        raise ValueError("give a URL such as http://host:8000, with no password or query")
+    return url
+
+
+Url = Annotated[str, AfterValidator(_server_url)]
 Location = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path | UPath) else value)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -51,6 +67,8 @@ class Settings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "value_error" and key.endswith("url"):  # not quoted, since it may hold a password
+            raise UserError(f"{key}: {problem['ctx']['error']}.")
         if problem["type"] != "extra_forbidden":
             raise UserError(f"{key}={problem['input']!r}: {problem['msg'].lower()}.")
         key = next(iter(flatten({key: problem["input"]})), key)
@@ -81,6 +99,10 @@ class Teacher(Settings):
     system_prompt: str = ""
     context_column: str = ""
     ema: Decay = 0.0
+    url: Url = ""
+    concurrency: PositiveInt = 32
+    timeout: PositiveFloat = 600.0
+    retries: NonNegativeInt = 8
 
 
 class Reading(Settings):
@@ -107,6 +129,7 @@ class Source(Reading):
 class MixedSource(Source):
     share: PositiveFloat = 1.0
     teacher: Location = ""
+    teacher_url: Url = ""
 
 
 class ChatFormat(Settings):
@@ -281,7 +304,11 @@ class Config(Settings):
         teacher = self.teacher.model or (self.student.model if self.teacher.ema else "")
         defaults = self.data.model_dump() | {"teacher": teacher}
         entries = self.mixture or {"data": MixedSource()}
-        return {name: MixedSource.read(defaults | own.model_dump(exclude_unset=True)) for name, own in entries.items()}
+        sources = {}
+        for name, own in entries.items():
+            url = {} if own.teacher else {"teacher_url": self.teacher.url}  # a teacher of its own is not served there
+            sources[name] = MixedSource.read(defaults | url | own.model_dump(exclude_unset=True))
+        return sources
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

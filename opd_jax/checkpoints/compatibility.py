@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opd_jax.checkpoints.resolve import StoredModel, resolve
+from opd_jax.checkpoints.stored import ServedModel
 from opd_jax.config import ChatFormat
 from opd_jax.data.chat import Chat
 from opd_jax.data.template import without_fixed_date
@@ -13,10 +14,10 @@ from opd_jax.errors import UserError
 from opd_jax.files import location
 
 
-def common_chat(student: StoredModel, teachers: Sequence[StoredModel], settings: ChatFormat) -> Chat:
+def common_chat(student: StoredModel, teachers: Sequence[StoredModel | ServedModel], settings: ChatFormat) -> Chat:
     """The teacher's template unless another is named, and the stop tokens of every model."""
-    models = [*teachers, student]
-    rows = min(model.architecture.vocab_rows for model in models)
+    models: list[StoredModel | ServedModel] = [*teachers, student]
+    rows = min(model.architecture.vocab_rows for model in models if isinstance(model, StoredModel))
     from_file = settings.template.endswith((".jinja", ".j2"))
     if settings.template and not from_file:
         models.insert(0, resolve(settings.template))

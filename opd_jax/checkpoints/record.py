@@ -19,7 +19,8 @@ _PACKAGES = ("opd_jax", "jax", "flax", "optax", "orbax-checkpoint", "transformer
 # Settings that may change on resuming. Models and data are compared by content, so they may move.
 _FREE = ("steps", "remat", "attention", "mesh.", "checkpoint.", "logging.", "eval.", "batch.micro_tokens")
 _FREE_IN_SAMPLING = ("sampling.slots", "sampling.cache_tokens", "sampling.tensor")
-_LOCATIONS = (".model", ".path", ".teacher", ".template")
+_FREE_IN_SERVING = ("teacher.concurrency", "teacher.timeout", "teacher.retries")
+_LOCATIONS = (".model", ".path", ".teacher", ".template", ".url", ".teacher_url")
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def flat_settings(record: dict[str, Any]) -> dict[str, Any]:
 
 def experiment_settings(record: dict[str, Any]) -> dict[str, Any]:
     """Those that decide what is learnt."""
-    free = _FREE + _FREE_IN_SAMPLING
+    free = _FREE + _FREE_IN_SAMPLING + _FREE_IN_SERVING
     return {
         key: value for key, value in flat_settings(record).items() if not (key.startswith(free) or is_location(key))
     }

@@ -20,7 +20,7 @@ from opd_jax.checkpoints import store
 from opd_jax.checkpoints.integrity import not_finite
 from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.scores import best_checkpoint
-from opd_jax.checkpoints.stored import StoredModel
+from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.checkpoints.usage import usage_in_format_1
 from opd_jax.console import console
 from opd_jax.data.tokenization import TEMPLATE_FILE, TOKENIZER_FILES, Tokenization
@@ -98,6 +98,18 @@ def resolve_untrained(model: str, seed: int) -> StoredModel:
     described = {key: value for key, value in config.items() if key != "transformers_version"}
     fingerprint = checksum([json.dumps(described, sort_keys=True), tokenization, seed])
     return StoredModel(f"{model} (untrained)", fingerprint, config, tokenization, read)
+
+
+def resolve_served(model: str | Path, url: str) -> ServedModel:
+    """Reads only the tokenizer, the template and the stop tokens."""
+    file = _config_file(str(model), _SMALL_FILES)
+    if not file:
+        return ServedModel(str(model), resolve(model).tokenization, url)
+    config = read_json(file)
+    try:
+        return ServedModel(str(model), Tokenization.read(file.parent, config.get("text_config", {}) | config), url)
+    except UserError as error:
+        raise UserError(f"Cannot use the model {model}: {error}") from error
 
 
 def _config_file(model: str, files: list[str]) -> Path | None:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from opd_jax.data.tokenization import Tokenization
 from opd_jax.errors import UserError
@@ -14,6 +14,14 @@ from opd_jax.models.architecture import Architecture, Lora, read_architecture
 from opd_jax.models.model import Weights, WeightShapes
 
 _WITHOUT_EFFECT = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype")
+
+
+class ServedModel(NamedTuple):
+    """Its weights are behind a server, so it may be of any family."""
+
+    name: str
+    tokenization: Tokenization
+    url: str
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--data", default="", metavar="FILE", help="problems, in place of the task's hub data set")
     parser.add_argument("--teacher", default="", metavar="MODEL", help="for the task kl")
+    flags.add_teacher_url(parser)
     parser.add_argument(
         "--all-checkpoints", action="store_true", help="of the run or sweep that --model names, into RUN/evaluations/"
     )
@@ -36,15 +37,17 @@ def run(arguments: Namespace) -> None:
 
     out = arguments.out and output_file(arguments.out, arguments.overwrite, flags.inputs(arguments))
     task, options = (arguments.task, arguments.data), flags.inference_options(arguments)
-    if arguments.responses and (arguments.all_checkpoints or arguments.teacher):
+    if arguments.responses and (arguments.all_checkpoints or arguments.teacher or arguments.teacher_url):
         raise UserError("--all-checkpoints and --teacher go with --model, not --responses.")
     if arguments.all_checkpoints:
-        result = opd_jax.evaluate_checkpoints(arguments.model, *task, arguments.teacher, arguments.overwrite, **options)
+        result = opd_jax.evaluate_checkpoints(
+            arguments.model, *task, arguments.teacher, arguments.overwrite, arguments.teacher_url, **options
+        )
     else:
         if arguments.responses:
             result = opd_jax.evaluate_responses(arguments.responses, *task, **options)
         else:
-            result = opd_jax.evaluate(arguments.model, *task, arguments.teacher, **options)
+            result = opd_jax.evaluate(arguments.model, *task, arguments.teacher, arguments.teacher_url, **options)
         if is_leader():
             print(printable(headline(result)))
     if out and is_leader():

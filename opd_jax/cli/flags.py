@@ -75,6 +75,11 @@ def add_host_flags(parser: ArgumentParser) -> None:
         group.add_argument(flag, type=kind, metavar=metavar, default=os.environ.get(variable), help=f"or ${variable}")
 
 
+def add_teacher_url(parser: ArgumentParser) -> None:
+    text = "a vLLM or SGLang server; --teacher then supplies only the tokenizer and template"
+    parser.add_argument("--teacher-url", default="", metavar="URL", help=text)
+
+
 def add_prompt_flags(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")

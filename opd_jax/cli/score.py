@@ -12,6 +12,7 @@ from opd_jax.files import json_line, output_file, replacing
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--student", required=True, help=flags.MODEL_HELP)
     parser.add_argument("--teacher", required=True, help="likewise")
+    flags.add_teacher_url(parser)
     flags.add_prompt_flags(parser)
     parser.add_argument("--out", metavar="FILE.jsonl", help="write each token's scores here")
     parser.add_argument("--html", metavar="FILE", help="write the token view here; with neither, it is printed")
@@ -28,7 +29,7 @@ def run(arguments: Namespace) -> None:
     if out and html and out.resolve() == html.resolve():
         raise UserError(f"--out and --html are both {out}. Give each a name of its own.")
     data, options = arguments.prompt or arguments.data, flags.inference_options(arguments)
-    scored = scored_rows(arguments.student, arguments.teacher, data, Inference.read(options))
+    scored = scored_rows(arguments.student, arguments.teacher, data, Inference.read(options), arguments.teacher_url)
     if not is_leader():
         for _ in scored:  # the other hosts do their part
             pass

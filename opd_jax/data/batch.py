@@ -12,8 +12,9 @@ episode is a segment that begins with that last token, so every token predicts t
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
@@ -23,6 +24,7 @@ from opd_jax.parallel.devices import round_up, tiles
 Ids = Int[np.ndarray, " tokens"]
 PerPosition = Shaped[Any, "rows length"]  # NumPy on the host, JAX on the device
 Layout = Literal["shared", "packed", "single"]  # prompts shared; whole episodes side by side; one in each row
+Arrays = TypeVar("Arrays")  # a pytree
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,19 @@ def _write_episode(
     batch.episodes[span] = index
     if episode.sampler_logprobs is not None:
         batch.sampler_logprobs[span] = episode.sampler_logprobs
+
+
+def spread(batch: Batch, values: Sequence[Arrays], empty: Arrays) -> Arrays:
+    """The inverse of `unpack`: each episode's arrays at its trained tokens. `empty` is such arrays for no tokens."""
+    owners = batch.episodes[batch.mask]
+    in_order = [values[index] for index in owners[np.diff(owners, prepend=-1) != 0]]
+
+    def place(*pieces: np.ndarray) -> PerPosition:
+        placed = np.zeros(batch.mask.shape + pieces[0].shape[1:], pieces[0].dtype)
+        placed[batch.mask] = np.concatenate(pieces)
+        return placed
+
+    return jax.tree.map(place, empty, *in_order)
 
 
 def unpack(batch: Batch, values: dict[str, PerPosition]) -> dict[int, dict[str, np.ndarray]]:

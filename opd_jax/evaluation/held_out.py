@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 256
 
 
 class HeldOutLoss:
-    needs_teacher = False
+    teacher = None
 
     def __init__(self, data: str, settings: Generation, usage: Usage, chat: Chat, model: StoredModel, dtype: str):
         if not data:
@@ -45,7 +45,7 @@ class HeldOutLoss:
         self.label = label_of("loss", self.rows.checksum, chat.template, dtype, model.architecture.rope)
         self.longest = self.rows.longest_episode()
 
-    def __call__(self, student: Model, teacher: Model | None, name: str) -> dict[str, Any]:
+    def __call__(self, student: Model, teacher: object, name: str) -> dict[str, Any]:
         part, count = my_part(student.mesh), len(self.rows)
         sums, lengths = np.zeros(count), np.zeros(count)
         for first in range(0, count, _ROWS_AT_ONCE * part.parts):

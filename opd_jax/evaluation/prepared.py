@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from opd_jax import config
 from opd_jax.checkpoints.compatibility import common_context
 from opd_jax.checkpoints.stored import StoredModel
-from opd_jax.config import Teacher
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, Message, for_teacher
@@ -16,22 +16,32 @@ from opd_jax.models.model import Model
 from opd_jax.parallel import hosts
 from opd_jax.rollouts.generate import Generator
 from opd_jax.teachers.compare import compare
+from opd_jax.teachers.find import FoundTeacher
+from opd_jax.teachers.interface import Teacher
 
 
 class PreparedTask:
     def __init__(
-        self, task: Task, chat: Chat, student: StoredModel, teacher: StoredModel | None, dtype: str, briefing: Teacher
+        self,
+        task: Task,
+        chat: Chat,
+        student: StoredModel,
+        teacher: FoundTeacher | None,
+        dtype: str,
+        briefing: config.Teacher,
     ):
         """`briefing` is what the teacher is told and the student is not."""
-        self.task, self.chat, self.briefing, self.needs_teacher = task, chat, briefing, not task.grader
-        if self.needs_teacher and not teacher:
+        self.task, self.chat, self.briefing = task, chat, briefing
+        if not task.grader and not teacher:
             raise UserError("The task kl needs a teacher: --teacher, or in training teacher.model.")
-        teacher = teacher if self.needs_teacher else None
-        context = common_context([student, teacher] if teacher else [student])
+        self.teacher = teacher = None if task.grader else teacher
+        context = common_context([student, teacher.stored] if teacher and teacher.stored else [student])
         self.generator = Generator(task.problems, chat, task.settings, context, clip=not task.limit_was_given)
         sampling, agent = self.generator.sampling, self.generator.agent
         if task.name == "environment" and not (agent and agent.environment.has_reward):
             raise UserError("The task environment needs one with get_reward(): --environment, or environment.name.")
+        if teacher:
+            teacher.check_room(self.generator.width + sampling.max_new_tokens)
         scorer = teacher and (teacher.identity, briefing.ema, checksum(map(self._teacher_messages, task.problems)))
         self.label = task.label(
             sampling, chat.template, dtype, student.architecture.rope, scorer, agent and agent.identity
@@ -52,10 +62,10 @@ class PreparedTask:
             row |= transcript.counts | {"reward": transcript.reward, "messages": transcript.messages}
         return row
 
-    def __call__(self, student: Model, teacher: Model | None, name: str) -> dict[str, Any]:
+    def __call__(self, student: Model, teacher: Teacher | None, name: str) -> dict[str, Any]:
         def describe(problems: list[Conversation], episodes: list[Episode]) -> list[dict[str, Any]]:
             rows = [self._row(episode) for episode in episodes]
-            if teacher and self.needs_teacher:
+            if teacher:
                 prompts = self.chat.prompts(list(map(self._teacher_messages, problems, episodes)))
                 briefed = [replace(episode, teacher_prompt=ids) for episode, ids in zip(episodes, prompts, strict=True)]
                 length = self.generator.width + self.generator.sampling.max_new_tokens

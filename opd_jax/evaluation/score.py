@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax.checkpoints.compatibility import check_context, common_chat, common_context
+from opd_jax.checkpoints.compatibility import check_context, common_context
+from opd_jax.checkpoints.resolve import resolve_served
+from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.checkpoints.usage import as_trained
-from opd_jax.config import ChatFormat, Inference
+from opd_jax.config import ChatFormat, Inference, Teacher
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, has_reply, to_conversation
@@ -21,22 +23,34 @@ from opd_jax.parallel.parts import my_part
 from opd_jax.rollouts.completions import Data, given_rows
 from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
 from opd_jax.teachers.compare import compare
+from opd_jax.teachers.find import find_teachers
+from opd_jax.teachers.servers import VLLM_TOP_K
 
 _ROWS_AT_ONCE = 256
 
 
-def score(student: str | Path, teacher: str | Path, data: Data, **options: Any) -> list[dict[str, Any]]:
+def score(
+    student: str | Path, teacher: str | Path, data: Data, teacher_url: str = "", **options: Any
+) -> list[dict[str, Any]]:
     """Scores each row's last assistant turn, or for a bare prompt the student's own samples.
 
     `options` are the fields of `config.Inference`. Scores are always those of temperature 1.
     """
-    return list(scored_rows(student, teacher, data, Inference.read(options)))
+    return list(scored_rows(student, teacher, data, Inference.read(options), teacher_url))
 
 
-def scored_rows(student: str | Path, teacher: str | Path, data: Data, given: Inference) -> Iterator[dict[str, Any]]:
+def resolve_teacher(teacher: str | Path, url: str, options: Inference) -> StoredModel | ServedModel:
+    return resolve_served(teacher, Teacher.read({"url": url}).url) if url else resolve_for_inference(teacher, options)
+
+
+def scored_rows(
+    student: str | Path, teacher: str | Path, data: Data, given: Inference, teacher_url: str = ""
+) -> Iterator[dict[str, Any]]:
     """On several hosts, each scores a part, and all get every row."""
-    stored = [resolve_for_inference(name, given) for name in (student, teacher)]
-    options, hidden = as_trained(given, stored[0].usage), stored[0].usage.get("teachers_column", "")
+    stored, theirs = resolve_for_inference(student, given), resolve_teacher(teacher, teacher_url, given)
+    options, hidden = as_trained(given, stored.usage), stored.usage.get("teachers_column", "")
+    chat, (found,) = hosts.together(lambda: find_teachers(stored, [theirs], options.part(ChatFormat), Teacher()))
+    local = [stored, found.stored] if found.stored else [stored]
 
     def items() -> Iterator[Conversation]:
         """The data is read again for each pass, so that it is never all in memory."""
@@ -48,19 +62,21 @@ def scored_rows(student: str | Path, teacher: str | Path, data: Data, given: Inf
     def bare() -> Iterator[Conversation]:
         return itertools.filterfalse(_is_answered, items())
 
-    models = [model.identity for model in stored]
+    models = [stored.identity, found.identity]
     contents = checksum(item.messages for item in items())
     hosts.check_agreement(
         {"the models": models, "the data": contents, "the options": options.model_dump(exclude={"template"})}
     )
-    chat, context = common_chat(stored[0], stored[1:], options.part(ChatFormat)), common_context(stored)
+    context = common_context(local)
     length = max((_last_turn(item, chat, context).columns for item in filter(_is_answered, items())), default=0)
     clip = "max_new_tokens" not in given.model_fields_set
     generator = Generator(bare(), chat, options, context, clip) if next(bare(), None) else None
     if generator:
         length = max(length, generator.width + generator.sampling.max_new_tokens)
+    hosts.together(lambda: found.check_room(length + 1))
 
-    ours, theirs = map(loader_for(stored, options).frozen, stored)
+    loader = loader_for(local, options)
+    ours, scorer = loader.frozen(stored), found.load(loader)
     written = generator(ours, bare(), lambda _, episodes: [_as_lists(each) for each in episodes]) if generator else []
     sampled = (_from_lists(*lists) for chunk in written for lists in chunk)
 
@@ -68,12 +84,12 @@ def scored_rows(student: str | Path, teacher: str | Path, data: Data, given: Inf
         return [_last_turn(item, chat, context)] if _is_answered(item) else itertools.islice(sampled, options.samples)
 
     pairs = ((item, episode) for item in items() for episode in episodes_of(item))
-    part = my_part(ours.mesh)
+    part, notes = my_part(ours.mesh), {"kl_top_k": VLLM_TOP_K} if found.server else {}
     while chunk := list(itertools.islice(pairs, _ROWS_AT_ONCE * part.parts)):
         own = chunk[len(chunk) * part.number // part.parts : len(chunk) * (part.number + 1) // part.parts]
-        results = compare(ours, theirs, [episode for _, episode in own], chat.vocabulary, length)
+        results = compare(ours, scorer, [episode for _, episode in own], chat.vocabulary, length)
         rows = [
-            _row(item, episode, {name: values.tolist() for name, values in result.items()}, chat)
+            _row(item, episode, {name: values.tolist() for name, values in result.items()}, chat) | notes
             for (item, episode), result in zip(own, results, strict=True)
         ]
         yield from itertools.chain(*part.gather(rows))

@@ -5,7 +5,7 @@ An impossible token has the finite log-probability IMPOSSIBLE, so it adds nothin
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 IMPOSSIBLE = -1e30
 _BLOCK = 128
@@ -50,16 +50,17 @@ def top_k(p: LogProbs, k: int) -> tuple[Float[Array, "*tokens k"], Array]:
     return values.reshape(*p.shape[:-1], k), ids.reshape(*p.shape[:-1], k)
 
 
+def bucket(p: LogProbs, ids: Int[Array, "*tokens k"]) -> LogProbs:
+    """Over these tokens, and one more outcome for all the rest. An id beyond the vocabulary is impossible."""
+    kept = jnp.put_along_axis(jnp.zeros(p.shape, bool), ids, True, axis=-1, inplace=False, mode="drop")
+    rest = jax.nn.logsumexp(jnp.where(kept, IMPOSSIBLE, p), axis=-1, keepdims=True)
+    return jnp.concatenate([jnp.take_along_axis(p, ids, axis=-1, mode="fill", fill_value=IMPOSSIBLE), rest], axis=-1)
+
+
 def bucket_tail(student: LogProbs, teacher: LogProbs, k: int) -> tuple[LogProbs, LogProbs]:
     """Both distributions over the teacher's k likeliest tokens, and one more outcome for all the rest."""
     _, ids = top_k(teacher, k)
-    kept = jnp.put_along_axis(jnp.zeros(teacher.shape, bool), ids, True, axis=-1, inplace=False)
-
-    def bucket(p: LogProbs) -> LogProbs:
-        tail = jax.nn.logsumexp(jnp.where(kept, IMPOSSIBLE, p), axis=-1, keepdims=True)
-        return jnp.concatenate([jnp.take_along_axis(p, ids, axis=-1), tail], axis=-1)
-
-    return bucket(student), bucket(teacher)
+    return bucket(student, ids), bucket(teacher, ids)
 
 
 def top_k_overlap(student: LogProbs, teacher: LogProbs, k: int) -> PerToken:

@@ -1,5 +1,6 @@
 """A loss with its options, as it crosses the jit boundary, and what it needs from a step."""
 
+import enum
 import json
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,14 @@ from opd_jax.objectives.losses import LOSSES, policy_gradient
 from opd_jax.objectives.tokens import Given, Tokens
 
 
+class Supply(enum.IntEnum):
+    """How much a teacher tells of its distribution. Each includes those before it."""
+
+    SAMPLED = enum.auto()  # the log-probability of the token which stands there
+    TOP_K = enum.auto()
+    WHOLE = enum.auto()
+
+
 class Needs(NamedTuple):
     asked: frozenset[str] = frozenset()  # see `Tokens.asked`
     metrics: tuple[str, ...] = ()  # the names of the loss's own
@@ -22,6 +31,12 @@ class Needs(NamedTuple):
     @property
     def teacher(self) -> bool:
         return "teacher" in self.asked
+
+    @property
+    def supply(self) -> Supply:
+        if "teacher_whole" in self.asked:
+            return Supply.WHOLE
+        return Supply.TOP_K if "teacher_top_k" in self.asked else Supply.SAMPLED
 
     @property
     def own_samples(self) -> bool:

@@ -5,10 +5,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from opd_jax.errors import UserError
-from opd_jax.objectives.divergences import LogProbs, PerToken, bucket_tail, pick
+from opd_jax.objectives.divergences import LogProbs, PerToken, bucket, bucket_tail, kl, pick
+
+
+class Listed(NamedTuple):
+    """All that is known of a teacher that does not give its whole distribution. NumPy on the host."""
+
+    logprobs: Float[Any, "*tokens"]  # of the token which stands here, with stopping as one event
+    own_logprobs: Float[Any, "*tokens"]  # with each stop token on its own
+    top_ids: Int[Any, "*tokens k"]
+    top_logprobs: Float[Any, "*tokens k"]
+    rest: Float[Any, "*tokens"]  # the log-probability of all but the top k
+
+    def bucketed(self, student: LogProbs) -> tuple[LogProbs, LogProbs]:
+        return bucket(student, self.top_ids), jnp.concatenate([self.top_logprobs, self.rest[..., None]], axis=-1)
 
 
 class Given(NamedTuple):
@@ -20,6 +33,23 @@ class Given(NamedTuple):
     sampler_logprobs: PerToken | None = None
     task_advantages: PerToken | None = None
     futures: tuple[PerToken, ...] | None = None  # the answers to a loss's calls of `future`, in order
+    listed: Listed | None = None  # in place of `teacher`
+
+    @property
+    def penalty(self) -> PerToken:
+        """logp_student - logp_teacher, of the token which stands here."""
+        if self.listed:
+            return pick(self.student, self.targets) - self.listed.logprobs
+        assert self.teacher is not None
+        return pick(self.student - self.teacher, self.targets)
+
+    @property
+    def reverse_kl(self) -> PerToken:
+        """Exact if it can be; else over the teacher's top k, which is a lower bound; else the sampled estimate."""
+        if self.teacher is not None:
+            return kl(self.student, self.teacher)
+        assert self.listed
+        return kl(*self.listed.bucketed(self.student)) if self.listed.top_ids.shape[-1] else self.penalty
 
 
 class Tokens:
@@ -27,7 +57,7 @@ class Tokens:
 
     def __init__(self, given: Given, top_k: int = 0, discount: float | None = None, teacher_coefficient: float = 1.0):
         self._given, self._top_k, self._discount, self._coefficient = given, top_k, discount, teacher_coefficient
-        self.asked: set[str] = set()  # fields of `Given`, and settings
+        self.asked: set[str] = set()  # fields of `Given`, settings, and how much of the teacher
         self.to_sum: list[PerToken] = []  # the arguments of `future`
 
     @property
@@ -39,7 +69,7 @@ class Tokens:
     @property
     def teacher(self) -> LogProbs:
         """Over the same outcomes as `student`."""
-        self.asked.add("top_k")
+        self.asked |= {"top_k"} if self._top_k else {"top_k", "teacher_whole"}
         return self._bucketed[1] if self._top_k else self._get("teacher")
 
     @property
@@ -59,6 +89,8 @@ class Tokens:
 
     @property
     def teacher_logprobs(self) -> PerToken:
+        if self._given.listed:
+            return self._given.listed.logprobs
         return pick(self._get("teacher"), self._given.targets)
 
     @property
@@ -111,6 +143,9 @@ class Tokens:
 
     @functools.cached_property
     def _bucketed(self) -> tuple[LogProbs, LogProbs]:
+        self.asked.add("teacher_top_k")
+        if self._given.listed:
+            return self._given.listed.bucketed(self._given.student)
         return bucket_tail(self._given.student, self._get("teacher"), self._top_k)
 
     def _get(self, name: str) -> Any:

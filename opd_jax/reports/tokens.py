@@ -89,6 +89,7 @@ class Span(NamedTuple):
     reverse_kl: float
     teacher_top: list[dict[str, Any]]  # in place of the first token
     is_stop: bool
+    kl_name: str
 
     @property
     def strength(self) -> float:
@@ -106,7 +107,7 @@ class Span(NamedTuple):
             f"student log p {self.student_logprob:8.3f}",
             f"teacher log p {self.teacher_logprob:8.3f}",
             f"penalty       {self.penalty:8.3f}" + (" (to stop at all)" if self.is_stop else ""),
-            f"exact KL      {self.reverse_kl:8.3f}",
+            f"{self.kl_name:14}{self.reverse_kl:8.3f}",
             "",
             "The teacher would write",
             *(f"{math.exp(choice['logprob']):6.1%}  {_quoted(choice['token'])}" for choice in self.teacher_top),
@@ -129,12 +130,15 @@ def _answer(row: Mapping[str, Any], number: int) -> Answer:
     if not length or any(len(row[key]) != length for key in _PER_TOKEN):
         raise UserError(f"Row {number} has no tokens, or not one score for each. {fix}")
 
+    kl_name = f"top-{row['kl_top_k']} KL" if "kl_top_k" in row else "exact KL"
     spans, start = [], 0
     for end, text in enumerate(row["tokens"], 1):
         if text or end == length:  # "" begins a character that a later token finishes
             student, teacher, penalty, kl = (sum(row[key][start:end]) for key in _NUMBERS)
             is_stop = row["finished"] and end == length
-            spans.append(Span(text, end - start, student, teacher, penalty, kl, row["teacher_top"][start], is_stop))
+            spans.append(
+                Span(text, end - start, student, teacher, penalty, kl, row["teacher_top"][start], is_stop, kl_name)
+            )
             start = end
     summary = f"mean KL {sum(row['reverse_kl']) / length:.3f} over {length} token{'s' * (length > 1)}"
     return Answer(row["messages"][:-1], spans, summary + ("" if row["finished"] else ", cut off"))

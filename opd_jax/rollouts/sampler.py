@@ -20,7 +20,7 @@ from opd_jax.rollouts.engine import Counters, Engine
 from opd_jax.rollouts.forecast import Demand, best_sampler
 from opd_jax.rollouts.pauses import OnStop, Pauses
 from opd_jax.rollouts.rollout import Rollout
-from opd_jax.rollouts.scheduler import Scheduler
+from opd_jax.rollouts.scheduler import OnFinish, Scheduler
 from opd_jax.rollouts.shape import SamplerShape
 from opd_jax.rollouts.weights import is_own_copy, sampling_copy
 
@@ -55,6 +55,7 @@ class Sampler:
         step: int = 0,
         numbers: Sequence[int] = (),
         on_stop: OnStop | None = None,
+        on_finish: OnFinish | None = None,
     ) -> list[Episode]:
         """One rollout per prompt; repeat a prompt, in a run, for several samples of it.
 
@@ -62,9 +63,10 @@ class Sampler:
         the token's index and the rollout's entry in `numbers`, by default 0, 1, 2...
 
         With `on_stop`, a rollout pauses at each stop token until the future gives it more tokens, or None to end it.
-        Those tokens count towards the limit, and are masked out of the episode.
+        Those tokens count towards the limit, and are masked out of the episode. Every host calls `on_finish` with each
+        rollout's index and episode as soon as it has ended.
         """
-        return self.roll_out(model, prompts, step, numbers, on_stop=on_stop).episodes
+        return self.roll_out(model, prompts, step, numbers, on_stop=on_stop, on_finish=on_finish).episodes
 
     def roll_out(
         self,
@@ -74,6 +76,7 @@ class Sampler:
         numbers: Sequence[int] = (),
         limits: Sequence[int] = (),
         on_stop: OnStop | None = None,
+        on_finish: OnFinish | None = None,
     ) -> Rollouts:
         """`limits` may give each rollout a limit of its own, from 1 to `settings.max_new_tokens`."""
         if not prompts:
@@ -89,7 +92,7 @@ class Sampler:
         copy = model if is_own_copy(model) else sampling_copy(model, copies_mesh(model.mesh, shape.tensor))
         drawing = Drawing(self.vocabulary, self.settings.temperature, self.settings.top_p)
         engine = Engine(copy, shape, drawing, self.seed, step)
-        _run(Scheduler(rollouts, shape), engine, Pauses(on_stop) if on_stop else None)
+        _run(Scheduler(rollouts, shape, on_finish), engine, Pauses(on_stop) if on_stop else None)
         started = np.array([rollout.started for rollout in rollouts])
         return Rollouts([rollout.episode() for rollout in rollouts], started, engine.counters)
 

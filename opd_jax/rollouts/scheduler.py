@@ -4,18 +4,19 @@ Every host runs the same scheduler on the same results, so the hosts agree witho
 """
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from opd_jax.data.batch import Ids
+from opd_jax.data.batch import Episode, Ids
 from opd_jax.parallel.devices import divide_up
 from opd_jax.rollouts.pages import PagePool
 from opd_jax.rollouts.rollout import Rollout
 from opd_jax.rollouts.shape import SamplerShape
 
 PROMPT_SLOT = -1  # where a copy keeps its latest prompt
+OnFinish = Callable[[int, Episode], None]
 
 
 class Prefill(NamedTuple):
@@ -123,8 +124,8 @@ class Copy:
 class Scheduler:
     """One queue for all copies. The oldest rollout of a copy never loses its pages, so the work always ends."""
 
-    def __init__(self, rollouts: Sequence[Rollout], shape: SamplerShape):
-        self.rollouts = rollouts
+    def __init__(self, rollouts: Sequence[Rollout], shape: SamplerShape, on_finish: OnFinish | None = None):
+        self.rollouts, self._on_finish = rollouts, on_finish
         self.copies = [Copy(shape) for _ in range(shape.copies)]
         self.waiting = [rollout.index for rollout in rollouts]  # a heap
         self.unfinished = len(rollouts)
@@ -152,6 +153,8 @@ class Scheduler:
         self.unfinished -= 1
         if rollout in self._homes:
             self._homes.pop(rollout).remove(rollout)
+        if self._on_finish:
+            self._on_finish(rollout.index, rollout.episode())
 
     def resume(self, rollout: Rollout, tokens: Sequence[int]) -> None:
         """Lets a rollout that is paused at a stop token go on after `tokens`."""

@@ -17,6 +17,7 @@ from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
 from opd_jax.teachers.compare import target_logprobs
 from opd_jax.teachers.interface import NoTeacher
+from opd_jax.teachers.served import ListedScores
 from opd_jax.training.collect import Example, deal
 from opd_jax.training.setup import assemble, checkpoint_metadata, set_up
 
@@ -33,7 +34,7 @@ class Steps:
         for key, value in flatten(config.model_dump()).items():
             if key.startswith(_UNUSED) and value not in (defaults.get(key), sampled.get(key)):
                 raise UserError(f"Steps does not use {key}. Leave it out, or call `train`.")
-        if len({source.teacher for source in config.sources.values()}) > 1:
+        if len({(source.teacher, source.teacher_url) for source in config.sources.values()}) > 1:
             raise UserError("Steps takes one teacher. `train` takes several.")
         self.config = load_config(config, sampled)
         self._setup = set_up(self.config)
@@ -53,7 +54,10 @@ class Steps:
         settings = self._setup.models.chat.vocabulary, self.config.sampling.temperature
         found = []
         for examples, batch, scores in self._step.score(self._state, self._examples(rollouts)):
-            scored = target_logprobs(self._state.student, batch.on_devices, scores, *settings, merge_stops=True)
+            if isinstance(scores, ListedScores):
+                scored = scores.per_position.logprobs
+            else:
+                scored = target_logprobs(self._state.student, batch.on_devices, scores, *settings, merge_stops=True)
             for index, values in batch.unpack({"logprobs": scored}).items():
                 found.append((examples[index].place, values["logprobs"].tolist()))
         by_place = dict(pair for pairs in self._step.part.gather(found) for pair in pairs)

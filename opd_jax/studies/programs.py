@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from opd_jax.config import Config
-from opd_jax.data.batch import empty_batch
+from opd_jax.data.batch import empty_batch, spread
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.devices import platform
 from opd_jax.parallel.mesh import copies_mesh, row_shards, sharding
@@ -17,7 +17,8 @@ from opd_jax.rollouts.engine import blank_chunks, idle_slots
 from opd_jax.rollouts.shape import SamplerShape
 from opd_jax.rollouts.weights import abstract_copy, sampling_copy
 from opd_jax.teachers.interface import Scores
-from opd_jax.teachers.local import _score
+from opd_jax.teachers.local import WholeScores, _score
+from opd_jax.teachers.served import ListedScores, blank_list
 from opd_jax.training.checks import objective_of
 from opd_jax.training.costs import Cast
 from opd_jax.training.optimizer import Recipe
@@ -56,11 +57,15 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
 
 def updating_programs(config: Config, cast: Cast, length: int) -> dict[str, Any]:
     student, objective, optimizer = cast.student, objective_of(config), Recipe.of(config.optimizer)
-    batch = _by_rows(empty_batch(row_shards(student.mesh), length), student.mesh)
-    programs, scores = {}, None
+    on_host = empty_batch(row_shards(student.mesh), length)
+    batch, programs = _by_rows(on_host, student.mesh), {}
+    scores: Scores | None = None
     if cast.largest_teacher and objective.needs.teacher:
         programs["score"] = _score.trace(cast.largest_teacher, batch)
-        scores = Scores(_by_rows(programs["score"].out_info, student.mesh), cast.largest_teacher.head)
+        scores = WholeScores(_by_rows(programs["score"].out_info, student.mesh), cast.largest_teacher.head)
+    elif objective.needs.teacher:
+        listed = spread(on_host, [], blank_list(0, config.loss.top_k, _vocabulary(cast)))
+        scores = ListedScores(_by_rows(listed, student.mesh))
     weights = student.trainable
     programs["update"] = accumulate_gradients.trace(
         weights, student, batch, scores, objective, _vocabulary(cast), remat=config.remat

@@ -1,7 +1,8 @@
 """Student against teacher, token by token, without training."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,29 +10,32 @@ from jaxtyping import Array, Float32
 
 from opd_jax.data.batch import Batch, Episode
 from opd_jax.errors import DivergedError
-from opd_jax.models.feed import micro_batches
+from opd_jax.models.feed import MicroBatch, micro_batches
 from opd_jax.models.head import head_logprobs, hidden_states, map_chunks
 from opd_jax.models.model import Model
-from opd_jax.objectives.divergences import kl, pick, top_k
+from opd_jax.objectives.divergences import pick
+from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel import hosts
 from opd_jax.parallel.mesh import on_mesh
-from opd_jax.teachers.interface import Scores
-from opd_jax.teachers.local import score_batch
-
-ALTERNATIVES = 5
+from opd_jax.teachers.interface import Scores, Softmax, Teacher
+from opd_jax.teachers.local import LocalTeacher, WholeScores, score_batch
 
 
 def compare(
-    student: Model, teacher: Model, episodes: Sequence[Episode], vocabulary: Vocabulary, length: int = 0
+    student: Model, teacher: Model | Teacher, episodes: Sequence[Episode], vocabulary: Vocabulary, length: int = 0
 ) -> list[dict[str, np.ndarray]]:
-    """For each episode's trained tokens: both log-probabilities, the exact KL, and the teacher's favourites.
+    """For each episode's trained tokens: both log-probabilities, the KL, and the teacher's favourites.
 
     Calls whose episodes are no longer than `length` share a compiled program.
     """
+
+    def feed(episodes: Sequence[Episode], others: Sequence[Model]) -> Iterator[MicroBatch]:
+        return micro_batches(episodes, [student, *others], length)
+
+    scorer = LocalTeacher(teacher) if isinstance(teacher, Model) else teacher
     results: dict[int, dict[str, np.ndarray]] = {}
-    for batch in micro_batches(episodes, [student, teacher], length):
-        scores = score_batch(teacher, batch.on_devices)
+    for batch, scores in scorer.score(episodes, feed):
         results |= batch.unpack(_compare(student, batch.on_devices, scores, vocabulary))
     check_finite(result["reverse_kl"] for result in results.values())
     return [results[index] for index in range(len(episodes))]
@@ -51,7 +55,7 @@ def token_logprobs(
 
 @functools.partial(jax.jit, static_argnames=("vocabulary", "merge_stops"))
 def target_logprobs(
-    model: Model, batch: Batch, scores: Scores, vocabulary: Vocabulary, temperature: float, merge_stops: bool
+    model: Model, batch: Batch, scores: WholeScores, vocabulary: Vocabulary, temperature: float, merge_stops: bool
 ) -> Float32[Array, "rows length"]:
     """What `scores` give to the tokens of the batch. `model` supplies the mesh and dtype."""
 
@@ -63,7 +67,7 @@ def target_logprobs(
         return None, pick(logprobs, targets)
 
     with on_mesh(model.mesh):
-        return map_chunks(score_chunk, (scores.hidden, batch.targets), batch.mask)[1]
+        return map_chunks(score_chunk, (scores.per_position, batch.targets), batch.mask)[1]
 
 
 def check_finite(values: Iterable[np.ndarray]) -> None:
@@ -75,21 +79,19 @@ def check_finite(values: Iterable[np.ndarray]) -> None:
 
 @functools.partial(jax.jit, static_argnames="vocabulary")
 def _compare(student: Model, batch: Batch, scores: Scores, vocabulary: Vocabulary) -> dict[str, Array]:
-    def compare_chunk(chunk: tuple[Array, Array, Array]) -> tuple[None, dict[str, Array]]:
-        student_hidden, teacher_hidden, targets = chunk
-        ours = head_logprobs(student_hidden, student.head, student.dtype, vocabulary, 1.0)
-        theirs = head_logprobs(teacher_hidden, scores.head, student.dtype, vocabulary, 1.0)
-        ours_merged, theirs_merged = vocabulary.merge_stops(ours), vocabulary.merge_stops(theirs)
-        top_logprobs, top_ids = top_k(theirs, min(ALTERNATIVES, vocabulary.size))
+    softmax = Softmax(student.dtype, vocabulary, 1.0)
+
+    def compare_chunk(chunk: tuple[Array, Any, Array]) -> tuple[None, dict[str, Array]]:
+        hidden, theirs, targets = chunk
+        ours = softmax(hidden, student.head)
+        given = scores.beside(Given(vocabulary.merge_stops(ours), vocabulary.merged_ids(targets)), theirs, softmax)
         return None, {
             "student_logprobs": pick(ours, targets),
-            "teacher_logprobs": pick(theirs, targets),
-            "reverse_kl": kl(ours_merged, theirs_merged),
-            "penalty": pick(ours_merged - theirs_merged, vocabulary.merged_ids(targets)),
-            "teacher_top_ids": top_ids,
-            "teacher_top_logprobs": top_logprobs,
+            "reverse_kl": given.reverse_kl,
+            "penalty": given.penalty,
+            **scores.shown(targets, theirs, softmax)._asdict(),
         }
 
     with on_mesh(student.mesh):
-        inputs = (hidden_states(student, batch.inputs), scores.hidden, batch.targets)
+        inputs = (hidden_states(student, batch.inputs), scores.per_position, batch.targets)
         return map_chunks(compare_chunk, inputs, batch.mask)[1]

@@ -1,29 +1,64 @@
-"""What the step asks of a teacher. A new kind of teacher is a class with these two methods, in a file beside this."""
+"""What the step asks of a teacher. A new kind is a class like these, in a file beside this, chosen in find.py."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from opd_jax.data.batch import Episode
 from opd_jax.models.feed import MicroBatch
-from opd_jax.models.layers import Hidden
+from opd_jax.models.head import head_logprobs
 from opd_jax.models.model import Model
+from opd_jax.objectives.divergences import LogProbs, PerToken
+from opd_jax.objectives.tokens import Given
+from opd_jax.objectives.vocabulary import Vocabulary
 
 # Packs episodes into micro-batches that the student, and these other models, can read.
 Feed = Callable[[Sequence[Episode], Sequence[Model]], Iterator[MicroBatch]]
+ALTERNATIVES = 5
 
 
-class Scores(NamedTuple):
-    """The teacher's whole distribution at every position, kept as its two factors."""
+class Softmax(NamedTuple):
+    """From hidden states to log-probabilities."""
 
-    hidden: Hidden
-    head: Float[Array, "vocab width"]
+    dtype: str
+    vocabulary: Vocabulary
+    temperature: float
+
+    def __call__(self, hidden: Float[Array, "tokens width"], head: Float[Array, "vocab width"]) -> LogProbs:
+        return head_logprobs(hidden, head, self.dtype, self.vocabulary, self.temperature)
+
+
+class Shown(NamedTuple):
+    """What `opd score` writes of the teacher."""
+
+    teacher_logprobs: PerToken
+    teacher_top_logprobs: Float[Array, "tokens alternatives"]
+    teacher_top_ids: Int[Array, "tokens alternatives"]
+
+
+class Scores(Protocol):
+    """A teacher's view of one micro-batch: a pytree that is read under `jax.jit`, a chunk of positions at a time."""
+
+    @property
+    def per_position(self) -> Any:
+        """Arrays of "rows length ...". The methods below get a chunk of them."""
+        ...
+
+    def beside(self, student: Given, chunk: Any, softmax: Softmax) -> Given:
+        """Adds the teacher to what a loss is given."""
+        ...
+
+    def shown(self, targets: Int[Array, " tokens"], chunk: Any, softmax: Softmax) -> Shown: ...
 
 
 class Teacher(Protocol):
+    def expect(self, episode: Episode, step: int) -> None:
+        """Notice of an episode that this host will ask about, given while other rollouts are still being sampled."""
+        ...
+
     def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, Scores | None]]:
-        """One micro-batch at a time, so that the scores of a whole batch never exist. All hosts call it together."""
+        """One micro-batch at a time, so that the devices never hold a whole batch. All hosts call it together."""
         ...
 
     def flops(self, episodes: Sequence[Episode]) -> int: ...
@@ -31,6 +66,9 @@ class Teacher(Protocol):
 
 class NoTeacher:
     """For SFT and RL."""
+
+    def expect(self, episode: Episode, step: int) -> None:
+        pass
 
     def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, None]]:
         return ((batch, None) for batch in feed(episodes, []))

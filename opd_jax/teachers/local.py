@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
+from jaxtyping import Array, Float, Int
 
 from opd_jax.data.batch import Batch, Episode
 from opd_jax.models.feed import MicroBatch
@@ -11,15 +13,34 @@ from opd_jax.models.flops import Work, flops
 from opd_jax.models.head import hidden_states
 from opd_jax.models.layers import Hidden
 from opd_jax.models.model import Model
+from opd_jax.objectives.divergences import pick, top_k
+from opd_jax.objectives.tokens import Given
 from opd_jax.parallel.mesh import on_mesh
-from opd_jax.teachers.interface import Feed, Scores
+from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
+
+
+class WholeScores(NamedTuple):
+    """The teacher's whole distribution at every position, kept as its two factors."""
+
+    per_position: Hidden
+    head: Float[Array, "vocab width"]
+
+    def beside(self, student: Given, chunk: Float[Array, "tokens width"], softmax: Softmax) -> Given:
+        return student._replace(teacher=softmax.vocabulary.merge_stops(softmax(chunk, self.head)))
+
+    def shown(self, targets: Int[Array, " tokens"], chunk: Float[Array, "tokens width"], softmax: Softmax) -> Shown:
+        logprobs = softmax(chunk, self.head)
+        return Shown(pick(logprobs, targets), *top_k(logprobs, min(ALTERNATIVES, softmax.vocabulary.size)))
 
 
 @dataclass(frozen=True, eq=False)
 class LocalTeacher:
     model: Model
 
-    def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, Scores]]:
+    def expect(self, episode: Episode, step: int) -> None:
+        pass
+
+    def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, WholeScores]]:
         for batch in feed(episodes, [self.model]):
             yield batch, score_batch(self.model, batch.on_devices)
 
@@ -27,9 +48,9 @@ class LocalTeacher:
         return flops(self.model, Work.of(episodes, teacher=True))
 
 
-def score_batch(teacher: Model, batch: Batch) -> Scores:
+def score_batch(teacher: Model, batch: Batch) -> WholeScores:
     """The head is left to whoever reads the scores, who runs it a chunk at a time."""
-    return Scores(_score(teacher, batch), teacher.head)
+    return WholeScores(_score(teacher, batch), teacher.head)
 
 
 @jax.jit

@@ -10,8 +10,11 @@ from opd_jax.config import Config
 from opd_jax.errors import MeaninglessError, UserError
 from opd_jax.objectives.losses import LOSSES
 from opd_jax.objectives.objective import Needs, Objective
+from opd_jax.teachers.served import ServedTeacher
 from opd_jax.training.metrics import is_reserved
 from opd_jax.training.optimizer import Recipe
+
+_OF_SERVERS = ("url", "concurrency", "timeout", "retries")
 
 
 def objective_of(config: Config) -> Objective:
@@ -45,6 +48,8 @@ def check_config(config: Config, needs_data: bool = True) -> None:
             raise UserError(f"{prefix}: a source's name may hold only letters, digits, - and _.")
         if needs_data and not source.path:
             raise UserError(f"Name the data with --config.{prefix}.path=FILE, or a hub data set.")
+        if source.teacher_url and not source.teacher:
+            raise UserError("A served teacher needs teacher.model too, for its tokenizer and chat template.")
         if needs.teacher and not source.teacher:
             raise UserError(f"loss.name={config.loss.name} needs a teacher. Name it with --config.teacher.model=MODEL.")
     for name in needs.metrics:
@@ -82,6 +87,11 @@ def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
         yield from unused(f"with {named}", "sampling.temperature", "reward.name")
         if share:
             yield f"{named} imitates fixed data. Start from --config sft, or set batch.rollout_share=0."
+    if any(source.teacher_url for source in config.sources.values()):
+        yield from unused("with a served teacher", "teacher.ema")
+        yield from _served_conflicts(config, loss) if loss.teacher else ()
+    else:
+        yield from unused("where no teacher is served", *(f"teacher.{key}" for key in _OF_SERVERS))
     if not rewarded:
         yield from unused("without reward.name", "reward.coefficient")
     if not config.environment.name:
@@ -119,3 +129,14 @@ def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
         yield "sampling.temperature must be above 0 in training, where it divides the logits."
     if config.optimizer.updates_per_batch > config.batch.prompts:
         yield "optimizer.updates_per_batch cannot exceed batch.prompts: each update takes whole groups."
+
+
+def _served_conflicts(config: Config, loss: Needs) -> Iterator[str]:
+    if loss.supply > ServedTeacher.supplies:
+        yield (
+            f"loss.name={config.loss.name}{' with a baseline' * config.loss.baseline} reads the teacher's whole "
+            "distribution, and a server gives only its top k. Set loss.top_k=20, or choose "
+            "loss.name=sampled_reverse_kl without a baseline."
+        )
+    if config.sampling.temperature != 1:
+        yield "A server scores given tokens at temperature 1. Set sampling.temperature=1."

@@ -8,22 +8,23 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax.checkpoints import retention
-from opd_jax.checkpoints.compatibility import common_chat, common_context
+from opd_jax.checkpoints.compatibility import common_context
 from opd_jax.checkpoints.load import Loader
-from opd_jax.checkpoints.resolve import resolve, resolve_untrained
-from opd_jax.checkpoints.stored import StoredModel
+from opd_jax.checkpoints.resolve import resolve, resolve_served, resolve_untrained
+from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.config import Config
 from opd_jax.console import say
 from opd_jax.data.chat import Chat
 from opd_jax.errors import UserError
 from opd_jax.models.architecture import Lora
 from opd_jax.models.model import Model
+from opd_jax.teachers.find import FoundTeacher, find_teachers
 
 
 @dataclass(frozen=True)
 class RunModels:
     student: StoredModel
-    teachers: list[StoredModel | None]  # one for each source
+    teachers: list[FoundTeacher | None]  # one for each source
     lora: Lora | None
     chat: Chat
 
@@ -31,32 +32,39 @@ class RunModels:
     def find(cls, config: Config) -> Self:
         name = config.student.model
         student = resolve_untrained(name, config.seed) if config.student.random_init else resolve(name)
-        names = [source.teacher for source in config.sources.values()]
-        found = {name: student} if config.teacher.ema and name in names else {}
-        found |= {name: resolve(name) for name in dict.fromkeys(names) if name and name not in found}
+        named = [(source.teacher, source.teacher_url) for source in config.sources.values()]
+        found: dict[tuple[str, str], StoredModel | ServedModel] = {}
+        for teacher_name, url in dict.fromkeys(named):
+            if url:
+                found[teacher_name, url] = resolve_served(teacher_name, url)
+            elif teacher_name:
+                found[teacher_name, url] = (
+                    student if config.teacher.ema and teacher_name == name else resolve(teacher_name)
+                )
 
         # A student that is an adapter of the asked size goes on training that adapter.
         size, lora = config.lora, student.lora
         if not lora or (lora.rank, lora.alpha) != (size.rank, size.alpha):
             lora = Lora(size.rank, size.alpha, student.architecture.matrices) if size.rank else None
-        for teacher in found.values() if config.teacher.ema else ():
-            if teacher.identity != student.identity and (lora or teacher.architecture != student.architecture):
-                raise UserError(
-                    "A teacher that follows the student must have its architecture, and with LoRA its weights too. "
-                    "Leave out teacher.model."
-                )
-        chat = common_chat(student, list(found.values()), config.chat)
-        return cls(student, [found.get(name) for name in names], lora, chat)
+        chat, teachers = find_teachers(student, list(found.values()), config.chat, config.teacher)
+        if config.teacher.ema:
+            _check_follower(teachers[0], student, lora)
+        by_name = dict(zip(found, teachers, strict=True))
+        return cls(student, [by_name.get(each) for each in named], lora, chat)
 
     @property
     def all(self) -> list[StoredModel]:
-        """The student, then each teacher once."""
-        by_name = {teacher.name: teacher for teacher in self.teachers if teacher}
+        """The student, then once each teacher that shares its devices."""
+        by_name = {teacher.name: teacher.stored for teacher in self.teachers if teacher and teacher.stored}
         return [self.student, *by_name.values()]
 
     @property
     def context(self) -> int:
         return common_context(self.all)
+
+    def check_room(self, tokens: int, top_k: int) -> None:
+        for teacher in filter(None, dict.fromkeys(self.teachers)):
+            teacher.check_room(tokens, top_k)
 
     def protect(self, dependant: Path) -> None:
         """Tells the runs that these models come from to keep those checkpoints."""
@@ -84,4 +92,14 @@ class RunModels:
             lora=self.lora,
             base=base if self.lora else None,
             usage=usage,
+        )
+
+
+def _check_follower(found: FoundTeacher, student: StoredModel, lora: Lora | None) -> None:
+    teacher = found.stored
+    assert teacher
+    if teacher.identity != student.identity and (lora or teacher.architecture != student.architecture):
+        raise UserError(
+            "A teacher that follows the student must have its architecture, and with LoRA its weights too. "
+            "Leave out teacher.model."
         )

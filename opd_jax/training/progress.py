@@ -13,6 +13,8 @@ from opd_jax.evaluation.held_out import HeldOutLoss
 from opd_jax.evaluation.prepared import PreparedTask
 from opd_jax.evaluation.tasks import Task
 from opd_jax.parallel import hosts
+from opd_jax.teachers.interface import Teacher
+from opd_jax.teachers.local import LocalTeacher
 from opd_jax.training.setup import Setup
 from opd_jax.training.state import State
 
@@ -46,9 +48,9 @@ class Progress:
         return [task for task, exists in zip(self.tasks, written, strict=True) if not exists]
 
     def evaluate(self, task: Prepared, state: State, step: int) -> dict[str, Any]:
-        teacher = None
-        if task.needs_teacher and self.teacher:
-            teacher = state.follower or self.loader.frozen(self.teacher)
+        teacher: Teacher | None = None
+        if task.teacher:
+            teacher = LocalTeacher(state.follower) if state.follower else task.teacher.load(self.loader)
         result = task(state.student, teacher, f"{self.run.path.resolve()}@{step}")
         if task is self.tasks[0] and hosts.is_leader():
             self.results[step] = {key: value for key, value in result.items() if key != "rows"}

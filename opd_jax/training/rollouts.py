@@ -1,10 +1,11 @@
 """The student writes a step's examples: alone, or in an environment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from opd_jax.config import Teacher
+from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, for_teacher
 from opd_jax.models.model import Model
@@ -12,17 +13,20 @@ from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.rollouts.sampler import Sampler
 from opd_jax.training.collect import Example
 
+OnFinish = Callable[[Example], None]  # may be told of a rollout while others are still being sampled
+
 
 @dataclass(frozen=True)
 class Alone:
     sampler: Sampler
 
-    def __call__(self, student: Model, blanks: list[Example], step: int) -> list[Example]:
-        rollouts = self.sampler(student, [example.episode.prompt for example in blanks], step)
-        return [
-            replace(example, episode=replace(rollout, teacher_prompt=example.episode.prompts[1]))
-            for example, rollout in zip(blanks, rollouts, strict=True)
-        ]
+    def __call__(self, student: Model, blanks: list[Example], step: int, on_finish: OnFinish) -> list[Example]:
+        def written(index: int, rollout: Episode) -> Example:
+            return replace(blanks[index], episode=replace(rollout, teacher_prompt=blanks[index].episode.prompts[1]))
+
+        prompts = [example.episode.prompt for example in blanks]
+        rollouts = self.sampler(student, prompts, step, on_finish=lambda *ended: on_finish(written(*ended)))
+        return [written(index, rollout) for index, rollout in enumerate(rollouts)]
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class InEnvironment:
     briefing: Teacher  # what only the teacher is told
     chat: Chat
 
-    def __call__(self, student: Model, blanks: list[Example], step: int) -> list[Example]:
+    def __call__(self, student: Model, blanks: list[Example], step: int, on_finish: OnFinish) -> list[Example]:
         starts = [
             Conversation(self.sources[each.source].messages(each.row), self.sources[each.source].row(each.row))
             for each in blanks

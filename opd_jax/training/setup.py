@@ -15,7 +15,6 @@ from opd_jax.parallel import hosts
 from opd_jax.parallel.parts import my_part
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.teachers.interface import NoTeacher, Teacher
-from opd_jax.teachers.local import LocalTeacher
 from opd_jax.training.checks import check_config, objective_of
 from opd_jax.training.clock import Clock
 from opd_jax.training.collect import Drawer
@@ -63,6 +62,8 @@ def set_up(config: Config) -> Setup:
     inputs |= {f"the code of the {part}": fingerprint for part, fingerprint in code.items() if fingerprint}
     hosts.check_agreement(inputs)
     sizing = size_run(config, models.all, sources, models.chat, agent.tool_tokens if agent else 0)
+    if objective.needs.teacher:
+        hosts.together(lambda: models.check_room(sizing.longest + 1, config.loss.top_k))
     return Setup(config, objective, optimizer, grader, agent, models, sources, sizing, inputs)
 
 
@@ -88,8 +89,8 @@ def assemble(setup: Setup) -> tuple[Step, State]:
     follower = models.load_follower(loader, student) if config.teacher.ema else None
     teachers: list[Teacher] = [NoTeacher()] * len(setup.sources)
     if setup.objective.needs.teacher and not follower:
-        by_name = {stored.name: LocalTeacher(loader.frozen(stored)) for stored in models.all[1:]}
-        teachers = [by_name[stored.name] for stored in models.teachers if stored]
+        loaded = {found: found.load(loader, config.loss.top_k) for found in dict.fromkeys(models.teachers) if found}
+        teachers = [loaded[found] for found in models.teachers if found]
 
     # A share is of trained tokens where their number is known in advance, and of prompts otherwise.
     by_tokens = len(setup.sources) > 1 and not config.batch.rollout_share

@@ -67,9 +67,12 @@ class Step:
         """Batch `number`, with the student's rollouts and their rewards."""
         examples = self.draw(number)
         blanks = [example for example in examples if example.sampled]  # they come first
+        tell_teacher = functools.partial(self._tell_teacher, number)
         if blanks:
             with self.clock.timing("sample"):
-                examples = self.roll_out(student, blanks, number) + examples[len(blanks) :]
+                examples = self.roll_out(student, blanks, number, tell_teacher) + examples[len(blanks) :]
+        for example in examples:
+            tell_teacher(example)
         if self.reward:
             with self.clock.timing("reward"):
                 examples = self.reward(examples)
@@ -126,6 +129,11 @@ class Step:
         if state.follower is None:
             return self.teachers
         return [LocalTeacher(state.follower)] * len(self.draw.sources)
+
+    def _tell_teacher(self, number: int, example: Example) -> None:
+        """So that a server can start on it. Telling it twice costs nothing."""
+        if example.mine:
+            self.teachers[example.source].expect(example.episode, number)
 
 
 _norm = jax.jit(optax.tree.norm)

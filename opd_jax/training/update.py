@@ -8,19 +8,19 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from opd_jax.data.batch import Batch
-from opd_jax.models.head import head_logprobs, hidden_states, map_chunks
+from opd_jax.models.head import hidden_states, map_chunks
 from opd_jax.models.model import Model, Weights
 from opd_jax.objectives.advantages import discounted_returns
-from opd_jax.objectives.divergences import entropy, kl, pick, top_k_overlap
+from opd_jax.objectives.divergences import entropy, pick, top_k_overlap
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import on_mesh
-from opd_jax.teachers.interface import Scores
+from opd_jax.teachers.interface import Scores, Softmax
 
 OVERLAP_K = 16
 Statistics = dict[str, Array]
-Chunk = dict[str, Any]  # some positions of the batch, and of both models' hidden states
+Chunk = dict[str, Any]  # some positions of the batch, of the student's hidden states, and of the teacher's scores
 
 
 def zero_gradients(student: Model) -> Weights:
@@ -42,26 +42,29 @@ def accumulate_gradients(
 
     The head runs forward and backward in one pass over each chunk, between the decoder's two passes.
     """
-    logprobs = functools.partial(head_logprobs, dtype=student.dtype, vocabulary=vocabulary, temperature=temperature)
+    softmax = Softmax(student.dtype, vocabulary, temperature)
     # Imitation learns the very stop token that the data has. For all else, stopping is one event.
     imitates = scores is None and not objective.needs.own_samples and not objective.rewarded
 
-    def given(hidden: Array, head: Array, chunk: Chunk) -> Given:
-        ours, targets = logprobs(hidden, head), chunk["batch"].targets
+    def alone(hidden: Array, head: Array, chunk: Chunk) -> Given:
+        ours, targets = softmax(hidden, head), chunk["batch"].targets
         if not imitates:
             ours, targets = vocabulary.merge_stops(ours), vocabulary.merged_ids(targets)
-        theirs = None if scores is None else vocabulary.merge_stops(logprobs(chunk["teacher"], scores.head))
         advantages = chunk["batch"].advantages if objective.rewarded else None
-        return Given(ours, targets, theirs, chunk["batch"].sampler_logprobs, advantages, chunk.get("futures"))
+        return Given(ours, targets, None, chunk["batch"].sampler_logprobs, advantages, chunk.get("futures"))
+
+    def with_teacher(ours: Given, chunk: Chunk) -> Given:
+        return ours if scores is None else scores.beside(ours, chunk["teacher"], softmax)
 
     def values_to_sum(chunk: Chunk) -> tuple[None, tuple[Array, ...]]:
-        return None, objective.to_sum(given(chunk["student"], student.head, chunk))
+        return None, objective.to_sum(with_teacher(alone(chunk["student"], student.head, chunk), chunk))
 
     def chunk_loss(hidden: Array, trained_head: Weights, chunk: Chunk) -> tuple[Array, Statistics]:
-        tokens = given(hidden, student.with_weights(trained_head).head, chunk)
+        ours = alone(hidden, student.with_weights(trained_head).head, chunk)
+        tokens = with_teacher(ours, chunk)
         losses, own_metrics = objective(tokens)
         losses = chunk["batch"].weights * jnp.where(chunk["batch"].mask, losses, 0)
-        return losses.sum(), _statistics(tokens) | own_metrics | {"loss": losses}
+        return losses.sum(), _statistics(ours, tokens) | own_metrics | {"loss": losses}
 
     def run_chunk(chunk: Chunk) -> tuple[Weights, tuple[Array, Statistics]]:
         trained_head = {name: weight for name, weight in student.trainable.items() if name == student.head_name}
@@ -73,7 +76,7 @@ def accumulate_gradients(
         hidden, backward = jax.vjp(
             lambda trainable: hidden_states(student.with_weights(trainable), batch.inputs, remat), student.trainable
         )
-        inputs: Chunk = {"batch": batch, "student": hidden, "teacher": scores and scores.hidden}
+        inputs: Chunk = {"batch": batch, "student": hidden, "teacher": scores and scores.per_position}
         if objective.discount is not None:
             _, to_sum = map_chunks(values_to_sum, inputs, batch.mask)
             inputs["futures"] = tuple(
@@ -86,12 +89,14 @@ def accumulate_gradients(
         return student.constrain(jax.tree.map(jnp.add, gradients, to_decoder)), statistics
 
 
-def _statistics(tokens: Given) -> Statistics:
-    statistics = {"student_entropy": entropy(tokens.student)}
-    if tokens.sampler_logprobs is not None:
-        statistics["sampler_gap"] = jnp.abs(pick(tokens.student, tokens.targets) - tokens.sampler_logprobs)
+def _statistics(ours: Given, tokens: Given) -> Statistics:
+    """Those that the teacher's scores allow."""
+    statistics = {"student_entropy": entropy(ours.student)}
+    if ours.sampler_logprobs is not None:
+        statistics["sampler_gap"] = jnp.abs(pick(ours.student, ours.targets) - ours.sampler_logprobs)
+    if tokens.teacher is not None or tokens.listed:
+        statistics["reverse_kl"] = tokens.reverse_kl
     if tokens.teacher is not None:
-        statistics["reverse_kl"] = kl(tokens.student, tokens.teacher)
         statistics["teacher_entropy"] = entropy(tokens.teacher)
         statistics["top_k_overlap"] = top_k_overlap(tokens.student, tokens.teacher, OVERLAP_K)
     return statistics
