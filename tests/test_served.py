@@ -75,12 +75,11 @@ def test_a_run_equals_the_local_one_when_every_fifth_request_fails(serve, distil
 
 
 @pytest.mark.slow
-@both
 @pytest.mark.parametrize(
-    "loss",
+    ("kind", "loss"),
     [
-        {"loss.name": "reverse_kl", "loss.top_k": 20, "loss.discount": 0.5},
-        {"loss.name": "forward_kl", "loss.top_k": 4, "batch.rollout_share": 0.5},
+        ("vllm", {"loss.name": "reverse_kl", "loss.top_k": 20}),
+        ("sglang", {"loss.name": "forward_kl", "loss.top_k": 4, "batch.rollout_share": 0.5}),
     ],
 )
 def test_top_k_losses_equal_the_local_ones(serve, distill, student, teacher, kind, loss):

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from opd_jax import config
-from opd_jax.checkpoints.compatibility import common_context
 from opd_jax.checkpoints.stored import StoredModel
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
@@ -35,7 +34,7 @@ class PreparedTask:
         if not task.grader and not teacher:
             raise UserError("The task kl needs a teacher: --teacher, or in training teacher.model.")
         self.teacher = teacher = None if task.grader else teacher
-        context = common_context([student, teacher.stored] if teacher and teacher.stored else [student])
+        context = min(student.architecture.context, teacher.context) if teacher else student.architecture.context
         self.generator = Generator(task.problems, chat, task.settings, context, clip=not task.limit_was_given)
         sampling, agent = self.generator.sampling, self.generator.agent
         if task.name == "environment" and not (agent and agent.environment.has_reward):

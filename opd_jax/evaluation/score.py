@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax.checkpoints.compatibility import check_context, common_context
+from opd_jax.checkpoints.compatibility import check_context
 from opd_jax.checkpoints.resolve import resolve_served
 from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.checkpoints.usage import as_trained
@@ -67,7 +67,7 @@ def scored_rows(
     hosts.check_agreement(
         {"the models": models, "the data": contents, "the options": options.model_dump(exclude={"template"})}
     )
-    context = common_context(local)
+    context = min(stored.architecture.context, found.context)
     length = max((_last_turn(item, chat, context).columns for item in filter(_is_answered, items())), default=0)
     clip = "max_new_tokens" not in given.model_fields_set
     generator = Generator(bare(), chat, options, context, clip) if next(bare(), None) else None

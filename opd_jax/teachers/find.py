@@ -20,6 +20,7 @@ class FoundTeacher:
     name: str
     fingerprint: str  # of its weights. Of a server, only the name that it serves them under is known
     identity: str
+    context: int
     stored: StoredModel | None = None  # if it runs on the student's devices
     server: Server | None = None
     concurrency: int = 1
@@ -47,9 +48,11 @@ def find_teachers(
 
     def find(model: StoredModel | ServedModel) -> FoundTeacher:
         if isinstance(model, StoredModel):
-            return FoundTeacher(model.name, model.fingerprint, model.identity, model)
+            return FoundTeacher(model.name, model.fingerprint, model.identity, model.architecture.context, model)
         server = connect(model.url, model.name, chat, settings)
         served = checksum(["served", server.model])
-        return FoundTeacher(f"{server.model} at {model.url}", served, served, None, server, settings.concurrency)
+        return FoundTeacher(
+            f"{server.model} at {model.url}", served, served, server.context, None, server, settings.concurrency
+        )
 
     return chat, [find(model) for model in models]

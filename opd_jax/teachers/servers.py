@@ -1,6 +1,7 @@
 """How to ask vLLM and SGLang for the log-probabilities of given tokens, and how to tell a reply that is wrong."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -77,7 +78,7 @@ class Server(ABC):
     def __init__(self, connection: Connection, card: dict[str, Any], vocabulary: Vocabulary):
         self.connection, self.vocabulary = connection, vocabulary
         self.model: str = card["id"]
-        self._context: int | None = card.get("max_model_len")
+        self.context: int = (card.get("max_model_len") or sys.maxsize) - 1  # it needs one position to spare
 
     @abstractmethod
     def _tokenize(self, text: str) -> list[int]: ...
@@ -120,9 +121,9 @@ class Server(ABC):
 
     def check_room(self, tokens: int, top_k: int) -> None:
         """That it will take a run's requests."""
-        if self._context and tokens >= self._context:
+        if tokens > self.context:
             raise self.connection.error(
-                f"has a context of {self._context} tokens, and needs {tokens} and one to spare. "
+                f"has a context of {self.context + 1} tokens, and needs {tokens} and one to spare. "
                 "Lower max_new_tokens, or start it with a longer context."
             )
         self.entries([0, 0], 1, top_k)
