@@ -22,7 +22,7 @@ from opd_jax.models.layers import (
 )
 from opd_jax.models.recurrence import GatedDeltaNet
 from opd_jax.parallel.mesh import constrain
-from opd_jax.parallel.storage import activation_dtype, rounded, to_storage
+from opd_jax.parallel.storage import activation_dtype, not_before, rounded, to_storage
 
 Tokens = Int[Array, "rows length"]
 
@@ -86,7 +86,8 @@ class Decoder(nnx.Module):
 
         @jax.jit  # so that equal layers are traced once
         def run_layer(layer: Layer, x: Hidden, cache: AnyContext) -> tuple[Hidden, AnyContext]:
-            return jax.tree.map(lambda stack: stack[0], layer)(x, positions, cache)
+            layer = jax.tree.map(lambda stack: stack[0], not_before(x, layer))
+            return layer(x, positions, cache)
 
         x, updated = self._embed(tokens), []
         for place, cache in enumerate(caches):

@@ -1,11 +1,15 @@
 """How bfloat16 is held on each kind of device. Only this module knows that a CPU keeps it as uint16."""
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from opd_jax.parallel.devices import on_cpu
+
+Tree = TypeVar("Tree")
 
 
 def activation_dtype(dtype: str) -> str:
@@ -35,3 +39,9 @@ def rounded(x: Array, dtype: str, result: DTypeLike) -> Array:
     if x.dtype == jnp.float32 and dtype == "bfloat16":  # XLA may drop a mere cast there and back
         x = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
     return x.astype(result)
+
+
+def not_before(x: Array, weights: Tree) -> Tree:
+    """Left alone, a CPU widens all layers' weights before it uses any. It ignores barriers, but not a dependency."""
+    zero = jnp.isnan(x.ravel()[0]).astype(jnp.uint16)
+    return jax.tree.map(lambda weight: weight | zero if weight.dtype == jnp.uint16 else weight, weights)

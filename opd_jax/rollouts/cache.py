@@ -34,7 +34,7 @@ class KeysAndValues(NamedTuple):
 
     def forked(self, page: Int[Array, ""], targets: Targets) -> Self:
         def copy(pages: Pages, page: Array, targets: Targets) -> Pages:
-            pages, source = _take(pages, page)
+            source = _take(pages, page)
             return _put(pages, targets, jnp.repeat(source[:, None], len(targets), axis=1))
 
         heads, whole = local_partition(("heads",), self.keys.shape), PartitionSpec()
@@ -152,9 +152,11 @@ def _quantised(x: Heads, steps: Steps) -> Heads:
     return jnp.clip(jnp.round(x / steps), -127, 127).astype(jnp.int8)
 
 
-def _take(pages: Pages, page: Int[Array, ""]) -> tuple[Pages, Shaped[Array, "kv_heads page dim"]]:
-    """The pool, and one page. Were this read fused into the next write, XLA would copy the pool to keep them apart."""
-    return jax.lax.optimization_barrier((pages, jax.lax.dynamic_index_in_dim(pages, page, axis=1, keepdims=False)))
+def _take(pages: Pages, page: Int[Array, ""]) -> Shaped[Array, "kv_heads page dim"]:
+    """Were this read fused into the next write, XLA would copy the pool to keep them apart."""
+    heads, size = pages.shape[:2]
+    flat = pages.reshape(-1, *pages.shape[2:])
+    return jax.lax.optimization_barrier(flat.at[jnp.arange(heads) * size + page].get(mode="clip"))
 
 
 def _put(pool: Array, ids: Int[Array, " count"], new: Array) -> Array:
@@ -177,7 +179,7 @@ def _write_chunk(pages: Pages, new: Heads, tables: Tables, positions: Positions)
     first, offset = jnp.divmod(jnp.maximum(positions[0, 0], 0), page)
     places = first + jnp.arange(new.shape[1] // page + 1)
     ids = jnp.where(places * page <= positions.max(), tables[0].at[places].get(mode="clip"), -1)
-    pages, before = _take(pages, jnp.maximum(ids[0], 0))
+    before = _take(pages, jnp.maximum(ids[0], 0))
     run = jnp.pad(before, ((0, 0), (0, new.shape[1]), (0, 0)))
     run = jax.lax.dynamic_update_slice_in_dim(run, new[0].swapaxes(0, 1), offset, axis=1)
     return _put(pages, ids, run.reshape(heads, -1, page, dim))

@@ -53,14 +53,15 @@ def compiled_bytes(config: Config, roles: Roles, costs: Costs, kind: str, chips:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -> dict[str, int]:
+def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int, attention: str = "") -> dict[str, int]:
     """Each program's own arguments, results and temporaries, plus the resident arrays that it is not handed."""
     resident = sum(costs.resident.values())
     with absent_devices(kind, chips) as devices:
-        cast = abstract_cast(config, roles, make_mesh(costs.mesh.data, costs.mesh.fsdp, costs.mesh.tensor, devices))
+        mesh = make_mesh(costs.mesh.data, costs.mesh.fsdp, costs.mesh.tensor, devices)
+        cast = abstract_cast(config.model_copy(update={"attention": attention or config.attention}), roles, mesh)
         phases = {"updating": updating_programs(config, cast, costs.row_length)}
         if costs.sampler:
-            phases["sampling"] = sampling_programs(config, cast, costs.sampler.shape)
+            phases["sampling"] = sampling_programs(config, abstract_cast(config, roles, mesh), costs.sampler.shape)
         teacher = cast.largest_teacher
         handed = {
             "copy": device_bytes_of(cast.student),
@@ -144,5 +145,17 @@ def _describe_gpu(kind: str) -> str:
     )
 
 
+def main() -> None:
+    config, roles, costs, kind, chips = pickle.load(sys.stdin.buffer)
+    try:
+        measured = measure(config, roles, costs, kind, chips)
+    except jax.errors.JaxRuntimeError as error:
+        if "cuDNN" not in str(error):
+            raise
+        # Some releases of XLA build cuDNN's attention only on a GPU. The blockwise form's memory is as linear.
+        measured = measure(config, roles, costs, kind, chips, attention="blockwise")
+    print(json.dumps(measured))
+
+
 if __name__ == "__main__":
-    print(json.dumps(measure(*pickle.load(sys.stdin.buffer))))
+    main()
