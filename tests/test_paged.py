@@ -11,7 +11,7 @@ import tiny
 
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve, resolve_untrained
-from opd_jax.config import Inference, Sampling
+from opd_jax.config import Config, Inference, Sampling
 from opd_jax.errors import DivergedError
 from opd_jax.models.paged import PAGED_KERNELS
 from opd_jax.objectives.vocabulary import Vocabulary
@@ -20,7 +20,9 @@ from opd_jax.rollouts.forecast import Demand, predict_counts
 from opd_jax.rollouts.generate import loader_for
 from opd_jax.rollouts.sampler import Sampler, shape_for
 from opd_jax.rollouts.weights import is_own_copy
+from opd_jax.studies.programs import sampling_programs
 from opd_jax.teachers.compare import compare
+from opd_jax.training.costs import Cast
 
 STOPS_SOMETIMES = Vocabulary(tiny.TOKENS, 264, (3, 70, 140, 210))
 NEVER_STOPS = Vocabulary(tiny.TOKENS, 264, (263,))
@@ -161,9 +163,14 @@ def test_outputs_that_are_not_finite_are_an_error(teacher):
 
 
 def test_a_huge_limit_costs_short_rollouts_neither_slots_nor_memory(teacher):
-    shape = shape_for(tiny.load(teacher), Sampling(max_new_tokens=32_768), 256, 100)
+    config, model = Config(sampling=Sampling(max_new_tokens=32_768)), tiny.load(teacher)
+    shape = shape_for(model, config.sampling, 256, 100)
     assert shape.slots == 64
     assert shape.pages * shape.page <= 2 * 32_768
+    one_layers_keys = shape.pages * shape.page * 2 * 8 * 4
+    for name, program in sampling_programs(config, Cast(model, [], []), shape).items():
+        compiled = program.lower().compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < one_layers_keys, name
 
 
 def test_long_tails_read_only_live_pages_and_three_times_as_many_fit(teacher):

@@ -1,6 +1,6 @@
 """The sampler on long-tailed lengths, against fixed batches in the same memory. Models are random, lengths imposed.
 
-python experiments/benchmark/sampling.py [OUT.json]
+taskset -c 0 python experiments/benchmark/sampling.py [OUT.json]
 """
 
 import sys
@@ -37,20 +37,20 @@ def long_tail(config: dict, rollouts: int, seeds: int) -> dict:
         lengths = np.random.default_rng(seed).lognormal(np.log(LIMIT / 8), 1, rollouts)
         limits = np.clip(lengths, 1, LIMIT).astype(int).tolist()
         for name, sampler in samplers.items():
-            start = time.perf_counter()
+            start = time.process_time()
             out = sampler.roll_out(model, prompts, limits=limits)
-            seconds[name] += time.perf_counter() - start
+            seconds[name] += time.process_time() - start
             if name == "paged":
                 live += sum(PROMPT * count + count * (count - 1) // 2 for count in limits)
                 read += out.counters.cache_read
                 last_start = out.started.max()
                 together += np.minimum(out.lengths, last_start - out.started).sum() / last_start / seeds
-        start = time.perf_counter()
+        start = time.process_time()
         for first in range(0, rollouts, BATCH):
             batch = slice(first, first + BATCH)
             samplers["refilled"].roll_out(model, prompts[batch], limits=limits[batch])
-        seconds["fixed"] += time.perf_counter() - start
-    return {"seconds": seconds, "read_over_live": read / live, "rollouts_at_once_while_some_wait": float(together)}
+        seconds["fixed"] += time.process_time() - start
+    return {"cpu_seconds": seconds, "read_over_live": read / live, "rollouts_at_once_while_some_wait": float(together)}
 
 
 def main() -> None:

@@ -50,10 +50,10 @@ def _pages_at_a_time(page: int) -> int:
     return tiles().cached // page
 
 
-def _read(pages: Pages, ids: Int[Array, " count"], dtype: jnp.dtype) -> Float[Array, "kv_heads count page dim"]:
+def _read(pages: Pages, ids: Int[Array, " count"], dtype: jnp.dtype) -> Float[Array, "count kv_heads page dim"]:
     heads, count = pages.shape[:2]
     flat = pages.reshape(-1, *pages.shape[2:])
-    return from_storage(flat.at[jnp.arange(heads)[:, None] * count + ids].get(mode="clip")).astype(dtype)
+    return from_storage(flat.at[jnp.arange(heads) * count + ids[:, None]].get(mode="clip")).astype(dtype)
 
 
 def _plain(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths) -> Queries:
@@ -71,11 +71,11 @@ def _plain(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths
         ids = tables.at[slot, place].get(mode="clip")
         visible = (place[:, None] * page + jnp.arange(page) < lengths[slot, None])[:, None, None]
 
-        logits = jnp.einsum("nhqd,hnkd->nhqk", by_key_head[slot], _read(keys, ids, jnp.float32), precision="highest")
+        logits = jnp.einsum("nhqd,nhkd->nhqk", by_key_head[slot], _read(keys, ids, jnp.float32), precision="highest")
         logits = jnp.where(visible, logits, _HIDDEN)
         own_peak = jnp.ceil(logits.max(-1, keepdims=True))
         weights = jnp.where(visible, jnp.exp2(logits - own_peak), 0)
-        weighted = jnp.einsum("nhqk,hnkd->nhqd", weights, _read(values, ids, jnp.float32), precision="highest")
+        weighted = jnp.einsum("nhqk,nhkd->nhqd", weights, _read(values, ids, jnp.float32), precision="highest")
 
         # Whole powers of two rescale without rounding, so no bit depends on where the list is cut.
         peak = running.peak.at[slot].max(own_peak)
@@ -140,7 +140,8 @@ def attend_chunk(queries: Heads, keys: Pages, values: Pages, tables: Tables, pos
 
     def add_pages(turn: Array, running: RunningSoftmax) -> RunningSoftmax:
         ids = tables[0].at[turn * group + jnp.arange(group)].get(mode="clip")
-        own_keys, own_values = (_read(x, ids, queries.dtype).reshape(1, kv_heads, -1, dim) for x in (keys, values))
+        read = (_read(pages, ids, queries.dtype) for pages in (keys, values))
+        own_keys, own_values = (x.swapaxes(0, 1).reshape(1, kv_heads, -1, dim) for x in read)
         visible = turn * group * page + jnp.arange(group * page) <= positions[..., None]
         return running.add(folded, own_keys, own_values, visible, scale=1.0)
 
