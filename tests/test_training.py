@@ -150,7 +150,7 @@ def bad(tmp_path_factory):
         ({"loss.discount": 1.5}, "loss.discount='1.5': input should be less than or equal to 1"),
         ({"optimizer.learning_rate": "nan"}, "finite number"),
         ({"loss.name": "kl"}, "There is no loss kl"),
-        ({"teacher.model": "{}/swapped"}, "The tokenizers differ"),
+        ({"chat.template": "{}/swapped"}, "The tokenizers differ"),
         ({"teacher.model": "{}/absent"}, "there is no such folder"),
         ({"teacher.model": ""}, "needs a teacher"),
         ({"mesh.tensor": 2}, "needs 2 devices"),

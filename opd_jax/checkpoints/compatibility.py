@@ -1,7 +1,8 @@
 """What the models of a run must agree on: tokens, chat format and context length."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from opd_jax.checkpoints.resolve import StoredModel, resolve
 from opd_jax.checkpoints.stored import ServedModel
@@ -9,7 +10,7 @@ from opd_jax.config import ChatFormat
 from opd_jax.data.chat import Chat
 from opd_jax.data.template import without_fixed_date
 from opd_jax.data.text_files import read_text
-from opd_jax.data.tokenization import check_same_tokens
+from opd_jax.data.tokenization import Tokenization, check_same_tokens
 from opd_jax.errors import UserError
 from opd_jax.files import location
 
@@ -46,6 +47,20 @@ def common_chat(student: StoredModel, teachers: Sequence[StoredModel | ServedMod
         ):
             raise UserError(f"{teacher.name} has another chat template than the first teacher. Choose chat.template.")
     return chat_with(template)
+
+
+def own_chat(model: StoredModel, other: Tokenization, arguments: Mapping[str, Any]) -> Chat:
+    """Of a teacher with another tokenizer than `other`. It takes those template arguments that it knows."""
+    tokenization = with_stops_of(model.tokenization, other)
+    known = {name: value for name, value in arguments.items() if name in tokenization.template}
+    return Chat(tokenization.with_template_defaults(known), model.architecture.vocab_rows)
+
+
+def with_stops_of(ours: Tokenization, other: Tokenization) -> Tokenization:
+    """Across tokenizers too, a stop token of one model is a stop token of every model that has it."""
+    added = ours.tokenizer.get_added_vocab()
+    names = [name for name, token in other.tokenizer.get_added_vocab().items() if token in other.stop_ids]
+    return replace(ours, stop_ids=(*ours.stop_ids, *(added[name] for name in names if name in added)))
 
 
 def _extends(template: str, original: str) -> bool:

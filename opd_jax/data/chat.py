@@ -168,14 +168,17 @@ class Chat:
         for turn in _trained_turns(messages, finished, verbatim):
             self._turn_texts(*turn)
 
+    def turns(self, messages: Sequence[Message], finished: bool = True, verbatim: bool = False) -> list[Episode]:
+        """One for each assistant turn whose weight is not 0."""
+        return [self.turn(*turn) for turn in _trained_turns(messages, finished, verbatim)]
+
     def episodes(self, messages: Sequence[Message], finished: bool = True, verbatim: bool = False) -> list[Episode]:
         """Every assistant turn whose weight is not 0, in the context it has when sampled.
 
         That is one episode, unless the template rewrites earlier turns, as Qwen3's drops their thinking.
         """
         episodes: list[Episode] = []
-        for turn in _trained_turns(messages, finished, verbatim):
-            episode = self.turn(*turn)
+        for episode in self.turns(messages, finished, verbatim):
             if episodes and (joined := _join(episodes[-1], episode)):
                 episodes[-1] = joined
             else:

@@ -46,12 +46,14 @@ class Reader:
     imitates: bool = False  # whether the rows' own replies are trained on
     reference: Callable[[Row, str], Any] | None = None  # a grader's
     grader_name: str = ""
+    teacher_chat: Chat | None = None  # if the teacher has another tokenizer
 
     @property
     def identity(self) -> list[Any]:
         """All that decides the result of a scan, apart from the rows."""
         settings = self.settings.model_dump(include=set(Source.model_fields))
         briefing = [self.teacher.system_prompt, self.teacher.context_column]
+        briefing += [self.teacher_chat.identity] if self.teacher_chat else []
         grading = [bool(self.reference), self.grader_name]
         return [settings, briefing, self.chat.identity, self.max_tokens, self.imitates, grading]
 
@@ -61,6 +63,10 @@ class Reader:
     def whole_episodes(self, row: Row) -> list[Episode]:
         item = self.read(row, self.imitates)
         briefed = for_teacher(self.teacher, item.row, item.messages)
+        if self.teacher_chat:  # each turn alone, since what lies between turns differs too
+            turns = self.chat.turns(item.messages, item.finished, item.sampled)
+            pairs = zip(turns, self.teacher_chat.turns(briefed, item.finished, item.sampled), strict=True)
+            return [replace(ours, teacher_prompt=their.prompt) for ours, their in pairs if len(ours.completion)]
         if briefed is item.messages and (recorded := recorded_episode(item, self.chat)):
             return [recorded]
         episodes = self.chat.episodes(item.messages, item.finished, item.sampled)

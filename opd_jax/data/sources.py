@@ -46,6 +46,8 @@ class Conversations:
         item = self.reader.read(self.row(index), completed=False)
         ours = item.prompt
         theirs = for_teacher(self.reader.teacher, item.row, ours)
+        if self.reader.teacher_chat:
+            return self.reader.chat.prompts([ours])[0], self.reader.teacher_chat.prompts([theirs])[0]
         ids = self.reader.chat.prompts([ours] if ours is theirs else [ours, theirs])
         return ids[0], ids[-1]
 

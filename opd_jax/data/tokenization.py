@@ -109,6 +109,14 @@ def _load_tokenizer(files: tuple[tuple[str, str], ...]) -> Any:
             raise UserError(f"its tokenizer cannot be loaded: {error}") from error
 
 
+def has_same_tokens(first: Tokenization, second: Tokenization) -> bool:
+    try:
+        check_same_tokens({"first": first, "second": second})
+    except UserError:
+        return False
+    return True
+
+
 def check_same_tokens(tokenizations: Mapping[str, Tokenization]) -> None:
     """Every token must have one id in all the named models. Added tokens that only some have are fine."""
     (first_name, first), *others = tokenizations.items()

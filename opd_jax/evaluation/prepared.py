@@ -40,6 +40,8 @@ class PreparedTask:
         if task.name == "environment" and not (agent and agent.environment.has_reward):
             raise UserError("The task environment needs one with get_reward(): --environment, or environment.name.")
         if teacher:
+            if agent:
+                teacher.refuse_if_aligned("An environment", "its turns are written in the student's template")
             teacher.check_room(self.generator.width + sampling.max_new_tokens)
         scorer = teacher and (teacher.identity, briefing.ema, checksum(map(self._teacher_messages, task.problems)))
         self.label = task.label(
@@ -64,13 +66,16 @@ class PreparedTask:
     def __call__(self, student: Model, teacher: Teacher | None, name: str) -> dict[str, Any]:
         def describe(problems: list[Conversation], episodes: list[Episode]) -> list[dict[str, Any]]:
             rows = [self._row(episode) for episode in episodes]
-            if teacher:
-                prompts = self.chat.prompts(list(map(self._teacher_messages, problems, episodes)))
+            if teacher and self.teacher:
+                prompts = self.teacher.chat.prompts(list(map(self._teacher_messages, problems, episodes)))
                 briefed = [replace(episode, teacher_prompt=ids) for episode, ids in zip(episodes, prompts, strict=True)]
                 length = self.generator.width + self.generator.sampling.max_new_tokens
                 results = compare(student, teacher, briefed, self.chat.vocabulary, length)
                 for row, result in zip(rows, results, strict=True):
-                    row["reverse_kl"] = float(result["reverse_kl"].mean())
+                    scored = result["reverse_kl"][result.get("scored", ...)]
+                    row["reverse_kl"] = float(scored.mean()) if len(scored) else None
+                    if "scored" in result:
+                        row["aligned_share"] = float(result["scored"].mean())
             return rows
 
         rows = [row for chunk in self.generator(student, self.task.problems, describe) for row in chunk]

@@ -1,7 +1,9 @@
 """`opd score`: what the teacher makes of each token of the student's answers."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,11 @@ from opd_jax.parallel.parts import my_part
 from opd_jax.rollouts.completions import Data, given_rows
 from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
 from opd_jax.teachers.compare import compare
-from opd_jax.teachers.find import find_teachers
+from opd_jax.teachers.find import FoundTeacher, find_teachers
 from opd_jax.teachers.servers import VLLM_TOP_K
 
 _ROWS_AT_ONCE = 256
+_NUMBERS = ("penalty", "reverse_kl", "student_logprobs", "teacher_logprobs")
 
 
 def score(
@@ -71,6 +74,8 @@ def scored_rows(
     length = max((_last_turn(item, chat, context).columns for item in filter(_is_answered, items())), default=0)
     clip = "max_new_tokens" not in given.model_fields_set
     generator = Generator(bare(), chat, options, context, clip) if next(bare(), None) else None
+    if generator and generator.agent:
+        found.refuse_if_aligned("An environment", "its turns are written in the student's template")
     if generator:
         length = max(length, generator.width + generator.sampling.max_new_tokens)
     hosts.together(lambda: found.check_room(length + 1))
@@ -87,9 +92,10 @@ def scored_rows(
     part, notes = my_part(ours.mesh), {"kl_top_k": VLLM_TOP_K} if found.server else {}
     while chunk := list(itertools.islice(pairs, _ROWS_AT_ONCE * part.parts)):
         own = chunk[len(chunk) * part.number // part.parts : len(chunk) * (part.number + 1) // part.parts]
-        results = compare(ours, scorer, [episode for _, episode in own], chat.vocabulary, length)
+        episodes = [_for_teacher(item, episode, found) for item, episode in own]
+        results = compare(ours, scorer, episodes, chat.vocabulary, length)
         rows = [
-            _row(item, episode, {name: values.tolist() for name, values in result.items()}, chat) | notes
+            _row(item, episode, result, chat, found.chat) | notes
             for (item, episode), result in zip(own, results, strict=True)
         ]
         yield from itertools.chain(*part.gather(rows))
@@ -118,17 +124,31 @@ def _is_answered(item: Conversation) -> bool:
     return item.messages[-1]["role"] == "assistant"
 
 
-def _row(item: Conversation, episode: Episode, result: dict[str, list], chat: Chat) -> dict[str, Any]:
+def _for_teacher(item: Conversation, episode: Episode, teacher: FoundTeacher) -> Episode:
+    if not teacher.aligner:
+        return episode
+    messages = item.messages[:-1] if _is_answered(item) else item.prompt
+    return replace(episode, teacher_prompt=teacher.chat.prompts([messages])[0])
+
+
+def _row(
+    item: Conversation, episode: Episode, result: dict[str, np.ndarray], chat: Chat, teacher_chat: Chat
+) -> dict[str, Any]:
+    """What a teacher with another tokenizer cannot say of a token is None."""
     reply = [] if _is_answered(item) else [{"role": "assistant", "content": chat.reply(episode)}]
-    favourites = zip(result.pop("teacher_top_ids"), result.pop("teacher_top_logprobs"), strict=True)
-    return {
+    favourites = [
+        [{"token": teacher_chat.decode([token]), "logprob": logprob} for token, logprob in zip(*top, strict=True)]
+        for top in zip(result["teacher_top_ids"].tolist(), result["teacher_top_logprobs"].tolist(), strict=True)
+    ]
+    row = {
         **as_columns(item.messages + reply),
         "finished": episode.finished,
         "token_ids": episode.completion.tolist(),
         "tokens": chat.pieces(episode.completion),
-        **result,
-        "teacher_top": [
-            [{"token": chat.decode([token]), "logprob": logprob} for token, logprob in zip(*top, strict=True)]
-            for top in favourites
-        ],
+        **{name: [None if math.isnan(value) else value for value in result[name].tolist()] for name in _NUMBERS},
+        "teacher_top": favourites,
     }
+    if "scored" in result:
+        row["teacher_top"] = [top if scored else [] for top, scored in zip(favourites, result["scored"], strict=True)]
+        row["aligned_share"] = float(result["scored"].mean())
+    return row

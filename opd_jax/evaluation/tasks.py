@@ -92,8 +92,14 @@ class Task:
         if self.grader:
             result |= self._scores(by_problem("correct"), rows)
         else:
-            sums, lengths = (by_problem("reverse_kl") * by_problem("length")).sum(1), by_problem("length").sum(1)
-            result["reverse_kl"], result["interval"] = mean_per_token(sums, lengths)
+            scored = by_problem("length")
+            if "aligned_share" in rows[0]:
+                scored = scored * by_problem("aligned_share")
+                result["aligned_share"] = float(scored.sum() / by_problem("length").sum())
+            if not scored.any():
+                raise UserError("No token of the student's answers is aligned with the teacher's, so there is no KL.")
+            sums = np.where(scored > 0, by_problem("reverse_kl") * scored, 0).sum(1)
+            result["reverse_kl"], result["interval"] = mean_per_token(sums, scored.sum(1))
         if all("length" in row for row in rows):
             result["mean_length"] = float(by_problem("length").mean())
         result |= {key: float(by_problem(key).mean()) for key in COUNTS if key in rows[0]}
@@ -138,7 +144,7 @@ def headline(result: dict[str, Any]) -> str:
     parts += [f"{key} {value:.3f}" for key, value in result.get("parts", {}).items()]
     parts += [
         f"{key} {result[key]:.1%}"
-        for key in ("prompt_loose", "instruction_strict", "instruction_loose")
+        for key in ("prompt_loose", "instruction_strict", "instruction_loose", "aligned_share")
         if key in result
     ]
     parts += [f"{key} {result[key]:.2f}" for key in COUNTS if key in result]

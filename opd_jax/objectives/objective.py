@@ -39,6 +39,11 @@ class Needs(NamedTuple):
         return Supply.TOP_K if "teacher_top_k" in self.asked else Supply.SAMPLED
 
     @property
+    def targets(self) -> bool:
+        """Whether it is about the token which stands at a position, and not only the distributions there."""
+        return "targets" in self.asked or self.own_samples
+
+    @property
     def own_samples(self) -> bool:
         return "sampler_logprobs" in self.asked
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from opd_jax.errors import UserError
 from opd_jax.objectives.divergences import LogProbs, PerToken, bucket, bucket_tail, kl, pick
@@ -34,6 +34,8 @@ class Given(NamedTuple):
     task_advantages: PerToken | None = None
     futures: tuple[PerToken, ...] | None = None  # the answers to a loss's calls of `future`, in order
     listed: Listed | None = None  # in place of `teacher`
+    scored: Bool[Array, "*tokens"] | None = None  # if the teacher cannot score every position
+    shared_mass: PerToken | None = None  # the student's on the tokens that `student` was renormalised over
 
     @property
     def penalty(self) -> PerToken:
@@ -80,18 +82,18 @@ class Tokens:
                 "with loss.top_k a token may have no column of its own, so there are no tokens.targets. "
                 "Read tokens.student_logprobs and tokens.teacher_logprobs."
             )
-        return self._given.targets
+        return self._get("targets")
 
     @property
     def student_logprobs(self) -> PerToken:
         """Of the token which stands here, in the whole distribution."""
-        return pick(self._given.student, self._given.targets)
+        return pick(self._given.student, self._get("targets"))
 
     @property
     def teacher_logprobs(self) -> PerToken:
         if self._given.listed:
             return self._given.listed.logprobs
-        return pick(self._get("teacher"), self._given.targets)
+        return pick(self._get("teacher"), self._get("targets"))
 
     @property
     def sampler_logprobs(self) -> PerToken:

@@ -20,6 +20,8 @@ from opd_jax.reports.templates import render
 FULL_PENALTY = 5  # nats. The scale is fixed, so that two views can be compared.
 
 _RED, _WHITE = ColorTriplet(235, 50, 40), ColorTriplet(255, 255, 255)
+_GREY = "#8888884d"
+Strength = float | None  # of a shade, from 0 to 1. None is for a token that the teacher could not score
 _FULL_OPACITY = 0.8
 _LETTER_INCHES = 0.602 * 10 / 72  # of matplotlib's monospace font at 10 points
 _LEGEND = [({0: "≤0", FULL_PENALTY: f"≥{n}"}.get(n, str(n)), n / FULL_PENALTY) for n in range(FULL_PENALTY + 1)]
@@ -33,6 +35,8 @@ class TokenView:
     def __init__(self, rows: Iterable[Mapping[str, Any]], title: str = ""):
         self.answers = [_answer(row, number) for number, row in enumerate(rows, 1)]
         self.title = title
+        unscored = any(span.strength is None for answer in self.answers for span in answer.spans)
+        self.legend: list[tuple[str, Strength]] = [*_LEGEND, ("unscored", None)] if unscored else [*_LEGEND]
 
     def html(self) -> str:
         """A whole page, which needs no other file."""
@@ -42,12 +46,12 @@ class TokenView:
         return self._render("tokens.html")
 
     def _render(self, template: str) -> str:
-        return render(template, title=self.title, answers=self.answers, legend=_LEGEND, shade=_css_shade)
+        return render(template, title=self.title, answers=self.answers, legend=self.legend, shade=_css_shade)
 
     def figure(self, columns: int = 100) -> Figure:
         """For a paper or a page that takes only images. Lines break between tokens."""
-        lines: list[list[tuple[str, float]]] = [[(self.title, 0)]] if self.title else []
-        lines += [[("Teacher's penalty, in nats: ", 0), *((f" {label} ", strength) for label, strength in _LEGEND)]]
+        lines: list[list[tuple[str, Strength]]] = [[(self.title, 0)]] if self.title else []
+        lines += [[("Teacher's penalty, in nats: ", 0), *((f" {label} ", strength) for label, strength in self.legend)]]
         for answer in self.answers:
             asked = [(word, 0.0) for word in re.findall(r"\s*\S+", printable(answer.prompt[-1]["content"]))]
             shaded = [(span.shown, span.strength) for span in answer.spans]
@@ -67,7 +71,7 @@ class TokenView:
         console = Console(soft_wrap=True)
         if self.title:
             console.print(Text(printable(self.title), "bold"))
-        scale = [(f" {label} ", _terminal_shade(strength)) for label, strength in _LEGEND]
+        scale = [(f" {label} ", _terminal_shade(strength)) for label, strength in self.legend]
         console.print(Text.assemble("Teacher's penalty, in nats: ", *scale))
         for answer in self.answers:
             console.print()
@@ -84,16 +88,17 @@ class Span(NamedTuple):
     text: str
     tokens: int
     student_logprob: float
-    teacher_logprob: float
-    penalty: float
-    reverse_kl: float
+    teacher_logprob: float | None  # None where the teacher, with another tokenizer, scored none of them
+    penalty: float | None
+    reverse_kl: float | None
     teacher_top: list[dict[str, Any]]  # in place of the first token
     is_stop: bool
     kl_name: str
 
     @property
-    def strength(self) -> float:
-        """Of the shade, from 0 to 1."""
+    def strength(self) -> Strength:
+        if self.penalty is None:
+            return None
         return min(self.penalty / FULL_PENALTY, 1) if self.penalty > 0 else 0
 
     @property
@@ -105,11 +110,11 @@ class Span(NamedTuple):
         lines = [
             _quoted(self.text) + (f" ({self.tokens} tokens, summed)" if self.tokens > 1 else ""),
             f"student log p {self.student_logprob:8.3f}",
-            f"teacher log p {self.teacher_logprob:8.3f}",
-            f"penalty       {self.penalty:8.3f}" + (" (to stop at all)" if self.is_stop else ""),
-            f"{self.kl_name:14}{self.reverse_kl:8.3f}",
+            f"teacher log p {_number(self.teacher_logprob)}",
+            f"penalty       {_number(self.penalty)}" + (" (to stop at all)" if self.is_stop else ""),
+            f"{self.kl_name:14}{_number(self.reverse_kl)}",
             "",
-            "The teacher would write",
+            "The teacher would write" if self.teacher_top else "No token of the teacher's starts here",
             *(f"{math.exp(choice['logprob']):6.1%}  {_quoted(choice['token'])}" for choice in self.teacher_top),
         ]
         return "\n".join(lines)
@@ -134,18 +139,33 @@ def _answer(row: Mapping[str, Any], number: int) -> Answer:
     spans, start = [], 0
     for end, text in enumerate(row["tokens"], 1):
         if text or end == length:  # "" begins a character that a later token finishes
-            student, teacher, penalty, kl = (sum(row[key][start:end]) for key in _NUMBERS)
+            student = sum(row["student_logprobs"][start:end])
+            teacher, penalty, kl = (_sum(row[key][start:end]) for key in _NUMBERS[1:])
             is_stop = row["finished"] and end == length
             spans.append(
                 Span(text, end - start, student, teacher, penalty, kl, row["teacher_top"][start], is_stop, kl_name)
             )
             start = end
-    summary = f"mean KL {sum(row['reverse_kl']) / length:.3f} over {length} token{'s' * (length > 1)}"
+    known = [value for value in row["reverse_kl"] if value is not None]
+    summary = (
+        f"mean KL {sum(known) / len(known):.3f} over {len(known)} token{'s' * (len(known) > 1)}" if known else "no KL"
+    )
+    if len(known) < length:
+        summary += f", {length - len(known)} not aligned"
     return Answer(row["messages"][:-1], spans, summary + ("" if row["finished"] else ", cut off"))
 
 
-def _wrapped(pieces: list[tuple[str, float]], columns: int) -> list[list[tuple[str, float]]]:
-    lines: list[list[tuple[str, float]]] = [[]]
+def _sum(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _number(value: float | None) -> str:
+    return "unscored" if value is None else f"{value:8.3f}"
+
+
+def _wrapped(pieces: list[tuple[str, Strength]], columns: int) -> list[list[tuple[str, Strength]]]:
+    lines: list[list[tuple[str, Strength]]] = [[]]
     for piece, strength in pieces:
         for number, text in enumerate(piece.split("\n")):
             if number or sum(len(earlier) for earlier, _ in lines[-1]) + len(text) > columns:
@@ -158,10 +178,14 @@ def _quoted(text: str) -> str:
     return printable(json.dumps(text, ensure_ascii=False))
 
 
-def _css_shade(strength: float) -> str:
+def _css_shade(strength: Strength) -> str:
+    if strength is None:
+        return _GREY
     return f"{_RED.hex}{round(255 * _FULL_OPACITY * strength):02x}"
 
 
-def _terminal_shade(strength: float) -> Style:
+def _terminal_shade(strength: Strength) -> Style:
     """Sets the text's colour too, since the terminal's own is unknown."""
+    if strength is None:
+        return Style(color="#000000", bgcolor="#c6c6c6")
     return Style(color="#000000", bgcolor=Color.from_triplet(blend_rgb(_WHITE, _RED, _FULL_OPACITY * strength)))

@@ -38,6 +38,8 @@ class Steps:
             raise UserError("Steps takes one teacher. `train` takes several.")
         self.config = load_config(config, sampled)
         self._setup = set_up(self.config)
+        for teacher in filter(None, self._setup.models.teachers):
+            teacher.refuse_if_aligned("Steps", "some tokens would have no score. Give `train` a loss of your own")
         self._step, self._state = assemble(self._setup)
         self._batches, self._latest = 0, {"step": 0.0}
 

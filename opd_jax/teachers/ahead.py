@@ -25,6 +25,10 @@ class Ahead(Generic[Result]):
         if _key(episode) not in self._started:
             self._started[_key(episode)] = self._pool.submit(self._work, episode)
 
+    def result(self, episode: Episode) -> Result:
+        started = self._started.get(_key(episode))
+        return started.result() if started else self._work(episode)
+
     def results(self, episodes: Sequence[Episode]) -> list[Result]:
         """Waits for all that was started, so that a failure comes before the step's first update."""
         asked = [self._started.get(_key(episode)) or self._pool.submit(self._work, episode) for episode in episodes]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
@@ -27,6 +28,7 @@ def compare(
 ) -> list[dict[str, np.ndarray]]:
     """For each episode's trained tokens: both log-probabilities, the KL, and the teacher's favourites.
 
+    With another tokenizer, `scored` tells the aligned positions, and what the teacher cannot say is NaN.
     Calls whose episodes are no longer than `length` share a compiled program.
     """
 
@@ -37,7 +39,7 @@ def compare(
     results: dict[int, dict[str, np.ndarray]] = {}
     for batch, scores in scorer.score(episodes, feed):
         results |= batch.unpack(_compare(student, batch.on_devices, scores, vocabulary))
-    check_finite(result["reverse_kl"] for result in results.values())
+    check_finite(result["reverse_kl"][result.get("scored", ...)] for result in results.values())
     return [results[index] for index in range(len(episodes))]
 
 
@@ -85,12 +87,13 @@ def _compare(student: Model, batch: Batch, scores: Scores, vocabulary: Vocabular
         hidden, theirs, targets = chunk
         ours = softmax(hidden, student.head)
         given = scores.beside(Given(vocabulary.merge_stops(ours), vocabulary.merged_ids(targets)), theirs, softmax)
-        return None, {
-            "student_logprobs": pick(ours, targets),
-            "reverse_kl": given.reverse_kl,
-            "penalty": given.penalty,
-            **scores.shown(targets, theirs, softmax)._asdict(),
-        }
+        shown = scores.shown(targets, theirs, softmax)
+        found = {"student_logprobs": pick(ours, targets), "reverse_kl": given.reverse_kl, "penalty": given.penalty}
+        if given.scored is not None:
+            found["scored"] = given.scored
+            found["reverse_kl"] = jnp.where(given.scored, given.reverse_kl, jnp.nan)
+            found["penalty"] = jnp.where(jnp.isnan(shown.teacher_logprobs), jnp.nan, given.penalty)
+        return None, found | shown._asdict()
 
     with on_mesh(student.mesh):
         inputs = (hidden_states(student, batch.inputs), scores.per_position, batch.targets)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opd_jax import extensions
@@ -10,6 +10,7 @@ from opd_jax.config import Config
 from opd_jax.errors import MeaninglessError, UserError
 from opd_jax.objectives.losses import LOSSES
 from opd_jax.objectives.objective import Needs, Objective
+from opd_jax.teachers.find import FoundTeacher
 from opd_jax.teachers.served import ServedTeacher
 from opd_jax.training.metrics import is_reserved
 from opd_jax.training.optimizer import Recipe
@@ -57,6 +58,17 @@ def check_config(config: Config, needs_data: bool = True) -> None:
             raise UserError(f"The loss {config.loss.name} has a metric {name}, a name that is taken. Rename it.")
     for reason in _conflicts(config, needs):
         raise MeaninglessError(reason)
+
+
+def check_teachers(config: Config, teachers: Sequence[FoundTeacher | None]) -> None:
+    """What can be told only from their tokenizers."""
+    for teacher in filter(None, teachers):
+        if config.environment.name:
+            teacher.refuse_if_aligned("An environment", "its turns are written in the student's template")
+        if config.reward_name:
+            teacher.refuse_if_aligned("A task reward", "the student is then trained only on the tokens that they share")
+        if config.loss.discount:
+            teacher.refuse_if_aligned("loss.discount", "it would reward text that the teacher cannot score")
 
 
 def _value(config: Config, key: str) -> Any:

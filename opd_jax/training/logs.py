@@ -40,10 +40,13 @@ def introduce(setup: Setup, start: int) -> None:
     for name, source in zip(config.sources, setup.sources, strict=True):
         say(f"{name}: " + ", ".join(f"{count:,} {what}" for what, count in source.counts.items() if count) + ".")
         if isinstance(source, Conversations):
-            ours, theirs = map(setup.models.chat.decode, source.prompts(0))
+            ids, teacher_chat = source.prompts(0), source.reader.teacher_chat
+            ours, theirs = setup.models.chat.decode(ids[0]), (teacher_chat or setup.models.chat).decode(ids[1])
             say(f"The first prompt is {ours!r:.2000}")
             if theirs != ours:
                 say(f"The teacher sees {theirs!r:.2000}")
+            if teacher_chat:
+                say("The teacher has another tokenizer. Tokens are aligned on their bytes; see aligned_share.")
 
 
 class Logs:

@@ -20,7 +20,7 @@ PHASES = ("sample", "score", "update")
 _RESERVED = re.compile(
     r"step|loss|grad_norm|learning_rate|skipped_updates|(student|teacher)_entropy|top_k_overlap|sampler_gap"
     r"|completion_length|stop_rate|(truncated|rollout)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
-    r"|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
+    r"|aligned_share|shared_mass|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
 )
 
 
@@ -126,7 +126,7 @@ def sample_texts(examples: list[Example], source_names: Sequence[str], chat: Cha
         if example.episode.transcript:
             pieces = stretches(example.episode)
             sample["pieces"] = [{"text": chat.decode(ids), "environment": not written} for written, ids in pieces]
-        if "reverse_kl" in example.statistics:
+        if len(example.statistics.get("reverse_kl", ())):
             sample["reverse_kl"] = float(example.statistics["reverse_kl"].mean())
         samples.append(sample | example.rewards)
     return samples

@@ -96,6 +96,7 @@ class RunModels:
 
 
 def _check_follower(found: FoundTeacher, student: StoredModel, lora: Lora | None) -> None:
+    found.refuse_if_aligned("teacher.ema", "it follows the student's weights")
     teacher = found.stored
     assert teacher
     if teacher.identity != student.identity and (lora or teacher.architecture != student.architecture):

@@ -10,7 +10,7 @@ from opd_jax.parallel import hosts
 from opd_jax.parallel.signals import stop_if_signalled
 from opd_jax.training.clock import Clock
 from opd_jax.training.collect import Example
-from opd_jax.training.update import Statistics
+from opd_jax.training.update import Statistics, of_scored_tokens
 
 SECONDS_BETWEEN_WAITS = 10.0  # so that a signal is heard well within a preemption's notice
 
@@ -48,7 +48,7 @@ class Queued:
         for examples, batch, statistics in self.pending:
             for index, values in batch.unpack(statistics).items():
                 self.loss += float(values.pop("loss").sum())
-                examples[index].statistics.update(values)
+                examples[index].statistics.update(of_scored_tokens(values))
         self.pending = []
         if self.interruptible:
             stop_if_signalled()

@@ -15,7 +15,7 @@ from opd_jax.parallel import hosts
 from opd_jax.parallel.parts import my_part
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.teachers.interface import NoTeacher, Teacher
-from opd_jax.training.checks import check_config, objective_of
+from opd_jax.training.checks import check_config, check_teachers, objective_of
 from opd_jax.training.clock import Clock
 from opd_jax.training.collect import Drawer
 from opd_jax.training.models import RunModels
@@ -47,10 +47,12 @@ def set_up(config: Config) -> Setup:
     objective, optimizer = objective_of(config), Recipe.of(config.optimizer)
     grader = find_grader(config.reward_name) if config.reward_name else None
     models = hosts.together(lambda: RunModels.find(config))
+    teachers = models.teachers if objective.needs.teacher else [None] * len(config.sources)
+    check_teachers(config, teachers)
     agent = Agent(config.environment, models.chat, models.context) if config.environment.name else None
     if agent and config.reward_name == "environment" and not agent.environment.has_reward:
         raise UserError(f"{config.environment.name} has no get_reward(). Add one, or name another reward.name.")
-    sources = hosts.together(lambda: open_sources(config, grader, models.chat, models.context))
+    sources = hosts.together(lambda: open_sources(config, grader, models.chat, models.context, teachers))
 
     code = {
         "loss": objective.loss.fingerprint,
@@ -89,7 +91,7 @@ def assemble(setup: Setup) -> tuple[Step, State]:
     follower = models.load_follower(loader, student) if config.teacher.ema else None
     teachers: list[Teacher] = [NoTeacher()] * len(setup.sources)
     if setup.objective.needs.teacher and not follower:
-        loaded = {found: found.load(loader, config.loss.top_k) for found in dict.fromkeys(models.teachers) if found}
+        loaded = {found: found.load(loader, setup.objective) for found in dict.fromkeys(models.teachers) if found}
         teachers = [loaded[found] for found in models.teachers if found]
 
     # A share is of trained tokens where their number is known in advance, and of prompts otherwise.

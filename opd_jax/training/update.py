@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from opd_jax.data.batch import Batch
@@ -63,7 +64,8 @@ def accumulate_gradients(
         ours = alone(hidden, student.with_weights(trained_head).head, chunk)
         tokens = with_teacher(ours, chunk)
         losses, own_metrics = objective(tokens)
-        losses = chunk["batch"].weights * jnp.where(chunk["batch"].mask, losses, 0)
+        counted = chunk["batch"].mask if tokens.scored is None else chunk["batch"].mask & tokens.scored
+        losses = chunk["batch"].weights * jnp.where(counted, losses, 0)
         return losses.sum(), _statistics(ours, tokens) | own_metrics | {"loss": losses}
 
     def run_chunk(chunk: Chunk) -> tuple[Weights, tuple[Array, Statistics]]:
@@ -99,4 +101,14 @@ def _statistics(ours: Given, tokens: Given) -> Statistics:
     if tokens.teacher is not None:
         statistics["teacher_entropy"] = entropy(tokens.teacher)
         statistics["top_k_overlap"] = top_k_overlap(tokens.student, tokens.teacher, OVERLAP_K)
+    if tokens.scored is not None and tokens.shared_mass is not None:
+        statistics |= {"aligned_share": tokens.scored, "shared_mass": tokens.shared_mass}
     return statistics
+
+
+def of_scored_tokens(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """An episode's statistics, without the positions at which the teacher said nothing."""
+    if "aligned_share" not in statistics:
+        return statistics
+    scored, everywhere = statistics["aligned_share"], ("aligned_share", "shared_mass", "student_entropy", "sampler_gap")
+    return {name: values if name in everywhere else values[scored] for name, values in statistics.items()}

@@ -1,0 +1,133 @@
+"""A local teacher with another tokenizer. It reads its own tokens, and is compared on those that both models have.
+
+Both distributions are renormalised over the shared tokens, so no loss changes with the student's mass on the rest.
+With the rest as one bucket, the student would gain by putting as much there as the teacher does, on any token at all.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
+
+from opd_jax.data.batch import Batch, Episode, Inputs, empty_batch, pack, spread
+from opd_jax.models.feed import MicroBatch, layout_for
+from opd_jax.models.flops import Work, flops
+from opd_jax.models.head import hidden_states
+from opd_jax.models.layers import Hidden
+from opd_jax.models.model import Model
+from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs, pick, top_k
+from opd_jax.objectives.tokens import Given
+from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.parallel import hosts
+from opd_jax.parallel.devices import round_up, tiles
+from opd_jax.parallel.mesh import constrain, on_mesh
+from opd_jax.parallel.parts import shard_rows
+from opd_jax.teachers.ahead import Ahead
+from opd_jax.teachers.alignment import NONE, Aligned, Aligner
+from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
+
+Chunk = tuple[Float[Array, "tokens width"], Bool[Array, " tokens"]]
+_THREADS = 4  # the tokenizers library works outside Python's lock
+
+
+@struct.dataclass
+class AlignedScores:
+    per_position: tuple[Hidden, Bool[Array, "rows length"]]  # at the student's columns; and which of them are scored
+    head: Float[Array, "vocab width"]
+    shared: Int[Array, " student_vocab"]  # see `Aligner.shared`
+    vocabulary: Vocabulary = struct.field(pytree_node=False)  # the teacher's
+
+    def beside(self, student: Given, chunk: Chunk, softmax: Softmax) -> Given:
+        hidden, scored = chunk
+        theirs = jnp.take(self.vocabulary.merge_stops(self._logprobs(hidden, softmax)), self.shared, axis=-1)
+        ours, our_mass = self._on_shared(student.student)
+        sampler, lacking = student.sampler_logprobs, jnp.take(self.shared, student.targets) == NONE
+        return student._replace(
+            student=ours,
+            teacher=self._on_shared(theirs)[0],
+            # No loss that reads a token which the teacher lacks is kept, but it must be finite.
+            targets=jnp.where(lacking, softmax.vocabulary.stop_ids[0], student.targets),
+            sampler_logprobs=None if sampler is None else sampler - jax.lax.stop_gradient(our_mass),
+            scored=scored,
+            shared_mass=jnp.exp(our_mass),
+        )
+
+    def shown(self, targets: Int[Array, " tokens"], chunk: Chunk, softmax: Softmax) -> Shown:
+        """In the teacher's whole distribution, and with its own ids."""
+        hidden, scored = chunk
+        logprobs, tokens = (
+            self._logprobs(hidden, softmax),
+            jnp.take(self.shared, softmax.vocabulary.merged_ids(targets)),
+        )
+        of_targets = jnp.where(scored & (tokens != NONE), pick(self.vocabulary.merge_stops(logprobs), tokens), jnp.nan)
+        return Shown(of_targets, *top_k(logprobs, ALTERNATIVES))
+
+    def _logprobs(self, hidden: Float[Array, "tokens width"], softmax: Softmax) -> LogProbs:
+        return softmax._replace(vocabulary=self.vocabulary)(hidden, self.head)
+
+    def _on_shared(self, logprobs: LogProbs) -> tuple[LogProbs, Float[Array, " tokens"]]:
+        """Renormalised; and the log of the mass that was there."""
+        logprobs = jnp.where(self.shared == NONE, IMPOSSIBLE, logprobs)
+        mass = jax.nn.logsumexp(logprobs, axis=-1)
+        return logprobs - mass[:, None], mass
+
+
+class AlignedTeacher:
+    def __init__(self, model: Model, aligner: Aligner, reads_targets: bool):
+        """With `reads_targets` the loss is about the token which stands at a position, so that must be shared too."""
+        self.model, self.aligner, self.reads_targets = model, aligner, reads_targets
+        self._alignments = Ahead(aligner, _THREADS)
+        self._shared = jax.make_array_from_process_local_data(
+            NamedSharding(model.mesh, PartitionSpec()), aligner.shared
+        )
+
+    def expect(self, episode: Episode, step: int) -> None:
+        self._alignments.start(episode, step)
+
+    def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, AlignedScores]]:
+        alignments = hosts.together(lambda: self._alignments.results(episodes))
+        for batch in feed([replace(episode, teacher_prompt=None) for episode in episodes], [self.model]):
+            inputs, columns = self._rows(batch.on_host, [alignments[index] for index in batch.indices])
+            scored = batch.on_host.mask & (columns != NONE)
+            if self.reads_targets:
+                scored &= self.aligner.is_shared(batch.on_host.targets)
+            inputs, columns, on_devices = shard_rows((inputs, columns, scored), self.model.mesh)
+            per_position = _score(self.model, inputs, columns), on_devices
+            yield batch, AlignedScores(per_position, self.model.head, self._shared, self.aligner.vocabulary)
+
+    def flops(self, episodes: Sequence[Episode]) -> int:
+        return flops(self.model, Work.of(self._alignments.result(episode).episode for episode in episodes))
+
+    def _rows(self, batch: Batch, alignments: list[Aligned]) -> tuple[Inputs, Int[np.ndarray, "rows length"]]:
+        """The same episodes in each row, in the teacher's tokens; and its column for each of the student's."""
+        length = batch.mask.shape[1]
+        members = [np.unique(row[row >= 0]).tolist() for row in batch.episodes]
+        ample = max(length, *(sum(alignments[index].episode.columns for index in row) for row in members))
+        packed, columns = [], [each.places for each in alignments]
+        for row in members:
+            episodes = [alignments[index].episode for index in row]
+            (theirs,) = pack(episodes, 1, ample, layout=layout_for([self.model])) or [empty_batch(1, ample)]
+            packed.append(theirs.inputs)
+            for number, index in enumerate(row):
+                first = np.argmax(theirs.episodes[0] == number)
+                columns[index] = np.where(columns[index] == NONE, NONE, first + columns[index]).astype(np.int32)
+        inputs = Inputs(*map(np.concatenate, zip(*packed, strict=True)))
+
+        # Its rows grow by quarters, so that only its forward pass is compiled again, and only a few times.
+        used = max(hosts.gather(int((inputs.segments >= 0).sum(1).max())))
+        width = length + round_up(max(0, used - length), round_up(length // 4, tiles().attention))
+        resized = empty_batch(len(members), width).inputs
+        for new, old in zip(resized, inputs, strict=True):
+            new[:, : min(width, ample)] = old[:, :width]
+        return resized, spread(batch, columns, np.zeros(0, np.int32))
+
+
+@jax.jit
+def _score(teacher: Model, inputs: Inputs, columns: Int[Array, "rows length"]) -> Hidden:
+    with on_mesh(teacher.mesh):
+        return constrain(jnp.take_along_axis(hidden_states(teacher, inputs), columns[..., None], axis=1), "rows")
