@@ -1,5 +1,6 @@
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import nbclient
@@ -7,6 +8,7 @@ import nbformat
 import pytest
 import tiny
 
+from experiments.post.results import Result
 from opd_jax.checkpoints.run import Run
 from opd_jax.cli import main
 from opd_jax.config import Config, flatten
@@ -55,6 +57,29 @@ def test_the_extending_page_runs(distill, tmp_path, monkeypatch):
     assert Path("report_figures/gate_rate.png").exists()
     assert "reward/brevity" in Run("runs/brief").metrics()[0]
     assert Run("runs/lion").last_step == 2
+
+
+@pytest.mark.slow
+def test_the_agents_page_runs(tmp_path, monkeypatch):
+    page = (DOCS / "agents.md").read_text().partition("## A rollout")[0]
+    page = re.sub(r"Qwen/Qwen3-[\d.]+B", str(tiny.write_caller(tmp_path) / "run"), page)
+    page = page.replace("agent=(", f"agent=({' '.join(tiny.flags({'sampling.max_new_tokens': 128}))} ")
+    monkeypatch.chdir(tmp_path)
+    Path("warehouse.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
+    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    listing = subprocess.run(
+        ["bash", "-ec", 'opd() { echo "$@"; }\n' + script], capture_output=True, text=True, check=True
+    )
+    assert [main(line.split()) for line in listing.stdout.splitlines()] == [0] * 5
+    assert Run("runs/agent").metrics()[0].keys() >= {"turns", "tool_calls", "tool_errors", "reward"}
+    assert "The order is for lamp." in Path("turns.html").read_text()
+
+
+def test_the_agents_page_shows_its_results():
+    assert (
+        Result.read(DOCS.parent / "experiments/agents/results/lookups.jsonl").table()
+        in (DOCS / "agents.md").read_text()
+    )
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from opd_jax.reports.plots import colour
 from opd_jax.reports.tokens import TokenView
 
 COSTS = {"steps": "steps", "prompts": "prompts", "flops": "student's FLOPs", "all_flops": "FLOPs with the teacher's"}
-TITLES = {"reasoning": "Reasoning", "instructions": "Instructions", "chat": "KL to the original"}
+TITLES = {"reasoning": "Reasoning", "instructions": "Instructions", "chat": "KL to the original", "lookups": "Solved"}
 TITLES |= {"recall0": "Recall", "recall1": "Recall, second batch", "recall2": "Recall, third batch"}
 
 
@@ -80,7 +80,7 @@ class Result:
         for exam, points in arm.scores.items():
             form = "{:.3f}" if exam == "chat" else "{:.1%}"
             row[TITLES[exam]] = _spread(points[-1], form)
-            if len(points[-1]) == 1 and arm.intervals[exam]:
+            if len(points[-1]) == 1 and arm.intervals.get(exam):
                 row[TITLES[exam]] += " ({} to {})".format(*map(form.format, arm.intervals[exam]))
             if arm.is_curve and len(arm.scores) == 1:  # seed by seed, so without the spread of their starts
                 row["Gain"] = _spread(np.subtract(points[-1], points[0]).tolist(), "{:.1%}").replace("%", "")

@@ -41,7 +41,7 @@ class Chat:
     def __init__(self, tokenization: Tokenization, rows: int):
         self.tokenizer = tokenization.tokenizer
         self.size = min(rows, max(self.tokenizer.get_vocab().values()) + 1)
-        self.starts_with_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+        self.starts_with_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
         plain = "{{ bos_token }}" + _PLAIN_TEMPLATE if self.starts_with_bos else _PLAIN_TEMPLATE
         self.template = with_fixed_date(tokenization.template or plain)
         self.fingerprint = checksum([without_fixed_date(self.template)])

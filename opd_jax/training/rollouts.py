@@ -46,6 +46,7 @@ class InEnvironment:
         for example, start, rollout in zip(
             blanks, starts, self.agent(self.sampler, student, starts, step), strict=True
         ):
+            assert rollout.transcript
             opening = rollout.transcript.opening
             briefed = for_teacher(self.briefing, start.row, opening)
             teacher_prompt = rollout.prompt if briefed is opening else self.chat.prompts([briefed])[0]

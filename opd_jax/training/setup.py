@@ -59,7 +59,7 @@ def set_up(config: Config) -> Setup:
         "optimizer": optimizer.maker.fingerprint,
         "reward": grader and grader.code,
     }
-    code["environment"] = agent and agent.environment.fingerprint
+    code["environment"] = agent.environment.fingerprint if agent else ""
     inputs = _fingerprints(config, models, sources)
     inputs |= {f"the code of the {part}": fingerprint for part, fingerprint in code.items() if fingerprint}
     hosts.check_agreement(inputs)
