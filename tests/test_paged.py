@@ -195,3 +195,18 @@ def test_the_forecast_is_within_a_tenth_of_what_the_scheduler_does(teacher, cach
     assert (counters.evictions > 0) == (cache_tokens > 0)
     assert expected.ticks == pytest.approx(counters.ticks, rel=0.1)
     assert expected.cache_read == pytest.approx(counters.cache_read, rel=0.1)
+
+
+@pytest.mark.parametrize("kernel", ["plain", "gpu"])
+def test_each_kernel_sees_only_the_window(kernel):
+    random, lengths = np.random.default_rng(0), np.array([1, 0, 39, 40, 41, 56, 250, 57], np.int32)
+    tables = random.permutation(128).reshape(8, 16).astype(np.int32)
+    keys, values = random.normal(size=(2, 2, 128, 16, 16)).astype("bfloat16")
+    queries = (random.normal(size=(8, 8, 16)) / 4).astype("bfloat16").astype(np.float32)
+    found = jax.jit(PAGED_KERNELS[kernel], static_argnums=5)(queries, keys, values, tables, lengths, 40)
+    for slot in np.flatnonzero(lengths):
+        own = (
+            x[:, tables[slot]].reshape(2, -1, 16)[:, : lengths[slot]][:, -40:].swapaxes(0, 1) for x in (keys, values)
+        )
+        expected = jax.nn.dot_product_attention(queries[slot][None], *(x.astype(np.float32) for x in own), scale=1.0)
+        np.testing.assert_allclose(found[slot], expected[0], atol=5e-3 if kernel == "gpu" else 1e-5)

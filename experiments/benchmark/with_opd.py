@@ -12,7 +12,6 @@ from timing import best_seconds
 
 from opd_jax import load_config
 from opd_jax.files import write_json
-from opd_jax.models.architecture import FULL
 from opd_jax.parallel.devices import on_cpu
 from opd_jax.parallel.products import product
 from opd_jax.training.metrics import count_flops, summarise
@@ -41,7 +40,7 @@ def run_steps(settings: dict, numbers: Iterable[int]) -> Iterator[tuple[dict, in
     step, state = assemble(setup)
     spec = state.student.architecture
     weights = 2 * sum(weight.size for weight in state.student.weights.values())
-    token = 2 * 2 * spec.layers(FULL) * spec.kv_heads * spec.head_dim
+    token = 2 * 2 * spec.attention_layers * spec.kv_heads * spec.head_dim
     for number in numbers:
         state, outcome = step(state, number)
         metrics = summarise(outcome, list(setup.config.sources), step.part) | outcome.seconds

@@ -18,7 +18,7 @@ from opd_jax.console import say
 from opd_jax.data.chat import Chat
 from opd_jax.errors import UserError
 from opd_jax.files import copy_file, is_remote, location, make_folder, write_json
-from opd_jax.models.architecture import FAMILIES
+from opd_jax.models.architecture import FULL, SLIDING, rope_parameters
 from opd_jax.models.huggingface import TOKEN_TABLES, unstack, write_adapter, write_weights
 from opd_jax.parallel import hosts
 
@@ -42,6 +42,8 @@ def export(model: str | Path, out: str | Path, dtype: str | None = None, adapter
     hosts.check_agreement({"the model": stored.identity, "dtype": dtype, "adapter": adapter})
     if adapter and not stored.lora:
         raise UserError(f"{model} has no LoRA adapter. Leave out --adapter to export its weights.")
+    if adapter and stored.architecture.family.hybrid and stored.architecture.experts:
+        raise UserError("PEFT passes over the adapters of this family's experts. Leave out --adapter to merge them.")
     chat, loader = common_chat(stored, [], ChatFormat()), Loader.suited_to([stored], MeshShape(), dtype)
     weights = loader.adapter(stored, dtype) if adapter else loader.merged(stored, dtype).weights
     for name in not_finite(weights):
@@ -130,15 +132,17 @@ def _staged_folder(target: Path) -> Iterator[Path]:
 
 def _model_config(stored: StoredModel, chat: Chat, dtype: str) -> dict[str, object]:
     """Rope, experts and dtype are written under the names of both transformers 4 and 5."""
-    scaling = dict(stored.config["rope_parameters"])
+    scaling = rope_parameters(stored.config, FULL)
     theta = scaling.pop("rope_theta")
     experts = stored.architecture.experts
+    local = {"rope_local_base_freq": rope_parameters(stored.config, SLIDING)["rope_theta"]}
     return stored.config | {
+        **(local if stored.config["model_type"] == "gemma3_text" else {}),
         **(dict.fromkeys(("num_experts", "num_local_experts"), experts.total) if experts else {}),
         "vocab_size": chat.size,
         PADDED_ROWS: stored.architecture.vocab_rows,
         "eos_token_id": list(chat.stop_ids),
-        "architectures": [FAMILIES[stored.config["model_type"]]],
+        "architectures": [stored.architecture.family.causal_lm],
         "rope_theta": theta,
         "partial_rotary_factor": scaling.get("partial_rotary_factor", 1.0),
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,

@@ -27,7 +27,7 @@ from opd_jax.data.tokenization import TEMPLATE_FILE, TOKENIZER_FILES, Tokenizati
 from opd_jax.errors import DivergedError, UserError
 from opd_jax.files import cache_folder, copy_file, is_remote, location, read_json
 from opd_jax.fingerprints import checksum
-from opd_jax.models.architecture import Architecture, Lora, normalise_config, read_architecture
+from opd_jax.models.architecture import Architecture, Lora, fp8_block, normalise_config, read_architecture
 from opd_jax.models.huggingface import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, Tensors
 from opd_jax.models.initialise import random_weights
 from opd_jax.models.model import Weights, WeightShapes
@@ -201,11 +201,11 @@ def _from_folder(
 ) -> StoredModel:
     """If the weights are not in `folder`, `fetch` says where those files can be read."""
 
-    def tensors(files: list[str]) -> Tensors:
+    def tensors(files: list[str], block: tuple[int, ...] = ()) -> Tensors:
         home = fetch(files) if fetch else folder
         if missing := [file for file in files if not (home / file).exists()]:
             raise UserError(f"{missing[0]} is missing. Only safetensors weights are read.")
-        return Tensors([home / file for file in files])
+        return Tensors([home / file for file in files], block)
 
     if (folder / ADAPTER_CONFIG).exists():
         return _from_adapter(folder, name, tensors([ADAPTER_FILE]), chain)
@@ -221,7 +221,7 @@ def _from_folder(
 
     def read(targets: WeightShapes) -> Weights:
         try:
-            return tensors(files).read(targets, len(architecture.block), padding)
+            return tensors(files, fp8_block(source)).read(targets, len(architecture.block), padding)
         except UserError as error:
             raise UserError(f"Cannot use the model {name}: {error}") from error
 

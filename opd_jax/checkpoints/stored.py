@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from opd_jax.data.tokenization import Tokenization
 from opd_jax.errors import UserError
 from opd_jax.fingerprints import checksum
-from opd_jax.models.architecture import Architecture, Lora, read_architecture
+from opd_jax.models.architecture import FULL, Architecture, Lora, read_architecture, rope_parameters
 from opd_jax.models.model import Weights, WeightShapes
 
 _WITHOUT_EFFECT = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype")
@@ -60,12 +60,14 @@ class StoredModel:
         return [self, *(self.base.lineage if self.base else [])]
 
     def with_yarn(self, factor: float) -> Self:
-        rope = self.config["rope_parameters"]
+        rope, by_kind = rope_parameters(self.config, FULL), self.config["rope_parameters"]
         if factor < 1 or rope["rope_type"] not in ("default", "yarn"):
             raise UserError(f"YaRN needs a factor of at least 1, and cannot replace {rope['rope_type']} rope scaling.")
         original = {"original_max_position_embeddings": self.config["max_position_embeddings"]}
         rope = original | rope | {"rope_type": "yarn", "factor": factor}
-        return replace(self, config=self.config | {"rope_parameters": rope})
+        return replace(
+            self, config=self.config | {"rope_parameters": by_kind | {FULL: rope} if FULL in by_kind else rope}
+        )
 
     def metadata(self) -> dict[str, Any]:
         """What a checkpoint must carry for `resolve` to open it."""

@@ -21,7 +21,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from opd_jax.data.messages import Transcript
 from opd_jax.parallel.devices import round_up, tiles
 
-Ids = Int[np.ndarray, " tokens"]
+Ids = Int[np.ndarray, " _tokens"]
 PerPosition = Shaped[Any, "rows length"]  # NumPy on the host, JAX on the device
 Layout = Literal["shared", "packed", "single"]  # prompts shared; whole episodes side by side; one in each row
 Arrays = TypeVar("Arrays")  # a pytree

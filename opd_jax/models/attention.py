@@ -1,7 +1,7 @@
 """Attention over packed rows, a block at a time, so that memory is linear in the length."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from opd_jax.models.layers import COSTLY, Heads, Memoryless, Positions
+from opd_jax.models.layers import COSTLY, Heads, KeyHeads, Memoryless, Positions
 from opd_jax.parallel.devices import tiles
 from opd_jax.parallel.products import product
 
@@ -17,7 +17,7 @@ from opd_jax.parallel.products import product
 Queries = Float[Array, "rows kv_heads queries dim"]
 Keys = Float[Array, "rows kv_heads keys dim"]
 Visible = Bool[Array, "rows length keys"]
-Blocked = Float[Array, "blocks rows kv_heads tokens dim"]
+Blocked = Float[Array, "blocks rows kv_heads _tokens dim"]
 
 _HIDDEN = -1e30
 
@@ -77,6 +77,8 @@ class PackedRows(Memoryless):
     prefixes: Int[Array, "blocks rows block"]
     pairs: Int[Array, "pairs 2"]  # the (query block, key block) pairs with work to do come first
     pair_count: Int[Array, ""]
+    positions: Int[Array, "blocks rows block"] | None = None  # if there is a window
+    window: int = field(default=0, metadata={"static": True})
 
     @classmethod
     def of(cls, segments: Int[Array, "rows length"], prefixes: Int[Array, "rows length"]) -> Self:
@@ -94,20 +96,35 @@ class PackedRows(Memoryless):
         needed = jnp.tril(meets_segments(segments) | meets_segments(prefixes)) | jnp.eye(len(segments), dtype=bool)
         return cls(segments, prefixes, jnp.argwhere(needed, size=needed.size), needed.sum())
 
+    def within(self, positions: Positions, window: int) -> Self:
+        """Also passes over the pairs of blocks that are too far apart."""
+        blocks, rows, block = self.segments.shape
+        positions = positions.reshape(rows, blocks, block).swapaxes(0, 1)
+        near = (positions.min(-1)[:, None] - positions.max(-1) < window).any(-1)
+        needed = near[self.pairs[:, 0], self.pairs[:, 1]] & (jnp.arange(len(self.pairs)) < self.pair_count)
+        pairs = self.pairs[jnp.flatnonzero(needed, size=needed.size)]
+        return replace(self, pairs=pairs, pair_count=needed.sum(), positions=positions, window=window)
+
     def visible(self, query_block: Int[Array, ""], key_block: Int[Array, ""]) -> Visible:
         block = self.segments.shape[-1]
         causal = jnp.tri(block, dtype=bool) | (key_block < query_block)
+        if self.positions is not None:
+            causal &= self.positions[query_block][..., None] - self.positions[key_block][:, None] < self.window
         keys, prefix = self.segments[key_block][:, None], self.prefixes[query_block][..., None]
         return causal & ((self.segments[query_block][..., None] == keys) | ((prefix == keys) & (prefix >= 0)))
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]:
+    def attend(
+        self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
+    ) -> tuple[Heads, Self]:
         blocks, rows, block = self.segments.shape
 
         def split(x: Heads) -> Blocked:
             in_blocks = x.reshape(rows, blocks, block, *x.shape[2:])
             return jax.vmap(fold_heads, (1, None))(in_blocks, keys.shape[2])
 
-        attended = _attend(self, split(queries), split(keys), split(values))
+        attended = _attend(
+            self.within(positions, window) if window else self, split(queries), split(keys), split(values)
+        )
         return jax.vmap(unfold_heads, (0, None), 1)(attended, block).reshape(queries.shape), self
 
 

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Int
 
-from opd_jax.models.architecture import FULL
+from opd_jax.models.architecture import LINEAR
 from opd_jax.models.experts import MixtureOfExperts
 from opd_jax.models.layers import (
     COSTLY,
@@ -25,26 +25,43 @@ from opd_jax.parallel.mesh import constrain
 from opd_jax.parallel.storage import activation_dtype, not_before, rounded, to_storage
 
 Tokens = Int[Array, "rows length"]
+# transformers' names for the norms before and after the attention, and before and after the MLP.
+_NORMS = {
+    "before": ("input_layernorm", "", "post_attention_layernorm", ""),
+    "after": ("", "post_attention_layernorm", "", "post_feedforward_layernorm"),
+    "around": (
+        "input_layernorm",
+        "post_attention_layernorm",
+        "pre_feedforward_layernorm",
+        "post_feedforward_layernorm",
+    ),
+}
 
 
 class Layer(nnx.Module):
     def __init__(self, kind: str, plan: Blueprint):
-        self.kind, width = kind, plan.architecture.width
-        self.input_layernorm = RMSNorm(plan.stacked((width,)), plan)
-        if kind == FULL:
-            self.self_attn = SelfAttention(plan)
-        else:
+        self.kind, spec = kind, plan.architecture
+        self.norms = _NORMS[spec.family.norms]
+        for name in filter(None, self.norms):
+            setattr(self, name, RMSNorm(plan.stacked((spec.width,)), plan))
+        if kind == LINEAR:
             self.linear_attn = GatedDeltaNet(plan)
-        self.post_attention_layernorm = RMSNorm(plan.stacked((width,)), plan)
-        self.mlp = MixtureOfExperts(plan) if plan.architecture.experts else MLP(plan)
+        else:
+            self.self_attn = SelfAttention(kind, plan)
+        self.mlp = MixtureOfExperts(plan) if spec.experts else MLP(plan)
 
     def __call__(self, x: Hidden, positions: Positions, context: AnyContext) -> tuple[Hidden, AnyContext]:
-        mix = self.self_attn if self.kind == FULL else self.linear_attn
+        mix = self.linear_attn if self.kind == LINEAR else self.self_attn
+        before_mix, after_mix, before_mlp, after_mlp = (getattr(self, name) if name else _same for name in self.norms)
         # Between the products, the tokens of a row are split over the tensor axis; within them, they are not.
-        mixed, context = mix(constrain(self.input_layernorm(x), "rows"), positions, context)
-        x = constrain(x + constrain(mixed, "rows"), "rows", "tokens")
-        changed = self.mlp(constrain(self.post_attention_layernorm(x), "rows"))
-        return constrain(x + constrain(changed, "rows"), "rows", "tokens"), context
+        mixed, context = mix(constrain(before_mix(x), "rows"), positions, context)
+        x = constrain(x + after_mix(constrain(mixed, "rows")), "rows", "tokens")
+        changed = self.mlp(constrain(before_mlp(x), "rows"))
+        return constrain(x + after_mlp(constrain(changed, "rows")), "rows", "tokens"), context
+
+
+def _same(x: Hidden) -> Hidden:
+    return x
 
 
 class TokenTable(nnx.Module):
@@ -97,4 +114,6 @@ class Decoder(nnx.Module):
 
     def _embed(self, tokens: Tokens) -> Hidden:
         x = rounded(self.embed_tokens.weight[...][tokens], self.dtype, activation_dtype(self.dtype))
+        if self.spec.family.scaled_embedding:
+            x *= self.spec.width**0.5
         return constrain(x, "rows", "tokens")

@@ -21,8 +21,16 @@ class MixtureOfExperts(nnx.Module):
         self.sizes = plan.architecture.experts
         self.gate = Linear("gate", (self.sizes.total, plan.architecture.width), (None, "embed"), plan)
         self.experts = MLP(plan, (self.sizes.total,))
+        if self.sizes.shared_width:
+            self.shared_expert = MLP(plan, inner=self.sizes.shared_width)
+            self.shared_expert_gate = Linear("shared_expert_gate", (1, plan.architecture.width), (None, "embed"), plan)
 
     def __call__(self, x: Hidden) -> Hidden:
+        if not self.sizes.shared_width:
+            return self._routed(x)
+        return self._routed(x) + jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
+
+    def _routed(self, x: Hidden) -> Hidden:
         shares, chosen = jax.lax.top_k(jax.nn.softmax(self.gate(x).astype(jnp.float32)), self.sizes.active)
         if self.sizes.renormalise:
             shares /= shares.sum(-1, keepdims=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from opd_jax.data.batch import Episode
-from opd_jax.models.architecture import FULL, LINEAR
+from opd_jax.models.architecture import LINEAR, SLIDING
 from opd_jax.models.model import Model, is_adapter, is_matrix
 
 
@@ -13,20 +13,29 @@ class Work(NamedTuple):
     tokens: int  # through the decoder
     pairs: int  # of a query and a key that it sees
     outputs: int  # tokens through the head
+    spans: tuple[tuple[int, int], ...] = ()  # each sequence's first position, and the one after its last
 
     @classmethod
     def of(cls, episodes: Iterable[Episode], teacher: bool = False) -> Self:
         tokens = pairs = outputs = 0
-        seen = set()
+        seen, spans = set(), []
         for episode in episodes:
             prompt = episode.prompts[teacher]
             first = len(prompt) - 1 if prompt.tobytes() in seen else 0
             end = len(prompt) - 1 + len(episode.completion)
             seen.add(prompt.tobytes())
+            spans.append((first, end))
             tokens += end - first
             pairs += (end * (end + 1) - first * (first + 1)) // 2
             outputs += episode.trained_tokens
-        return cls(tokens, pairs, outputs)
+        return cls(tokens, pairs, outputs, tuple(spans))
+
+    def pairs_within(self, window: int) -> int:
+        def beyond(count: int) -> int:
+            """Pairs too far apart, among so many first tokens."""
+            return max(0, count - window) * (max(0, count - window) + 1) // 2
+
+        return self.pairs - sum(beyond(end) - beyond(first) for first, end in self.spans)
 
 
 def flops(model: Model, work: Work, backward: bool = False) -> int:
@@ -42,7 +51,9 @@ def flops(model: Model, work: Work, backward: bool = False) -> int:
                 adapter += size * work.tokens
             else:
                 base += size * work.tokens
-    mixing = 2 * spec.layers(FULL) * spec.heads * spec.head_dim * work.pairs
+    sliding = spec.layers(SLIDING)
+    pairs = (spec.attention_layers - sliding) * work.pairs + sliding * work.pairs_within(spec.window)
+    mixing = 2 * spec.heads * spec.head_dim * pairs
     if sizes := spec.recurrence:  # the matrix is read for the key, written, and read for the query
         mixing += 3 * spec.layers(LINEAR) * sizes.value_heads * sizes.key_dim * sizes.value_dim * work.tokens
     base, rest = 2 * base, 2 * (adapter + mixing)

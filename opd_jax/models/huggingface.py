@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
+from upath import UPath
 
 from opd_jax.errors import UserError
 from opd_jax.files import is_remote, write_json
 from opd_jax.models.model import Weights, WeightShapes, is_adapter
 from opd_jax.models.remote_weights import RemoteFile
+from opd_jax.models.stored_forms import FP8, as_the_decoder_has_them
 from opd_jax.parallel.storage import to_storage
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -25,7 +28,8 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 TOKEN_TABLES = ("embed_tokens.weight", "lm_head.weight")
 _SHARD_BYTES = 4 << 30
-_UNUSED = ("model.visual.", "mtp.")  # Qwen3.5's vision tower and draft head
+_UNUSED = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.|mtp\.")  # for images, and a draft head
+_TEXT_MODEL = re.compile(r"(?<=model\.)language_model\.|^language_model\.")  # within a multimodal one
 _FLOATS = ("F32", "BF16", "F16")
 
 
@@ -55,22 +59,27 @@ def tensor_names(shapes: Mapping[str, Any], period: int) -> dict[str, list[str]]
 class Tensors:
     """The tensors of some safetensors files. Opening them reads only their headers."""
 
-    def __init__(self, files: Sequence[Path]):
-        self.slices: dict[str, Any] = {}
+    def __init__(self, files: Sequence[Path], fp8_block: tuple[int, ...] = ()):
+        self._stored: dict[str, Any] = {}
         for file in files:
             try:
                 opened: Any = RemoteFile(file) if is_remote(file) else safe_open(file, framework="numpy")
             except (SafetensorError, OSError, ValueError) as error:
                 raise UserError(f"cannot read {file.name} ({error}). Download or copy it again.") from error
+            by_ranges = functools.cache(functools.partial(RemoteFile, UPath(file)))  # safetensors cannot give NumPy FP8
             for name in opened.keys():  # noqa: SIM118
-                if not name.startswith(_UNUSED):
-                    self.slices[name.replace("model.language_model.", "model.")] = opened.get_slice(name)
+                tensor = opened.get_slice(name)
+                if not _UNUSED.match(name):
+                    self._stored[_TEXT_MODEL.sub("", name)] = (
+                        by_ranges().get_slice(name) if tensor.get_dtype() == FP8 else tensor
+                    )
+        self.slices = as_the_decoder_has_them(self._stored, fp8_block)
 
     def fingerprint(self) -> str:
         """A hash of the first and last row of every tensor: quick, and changed by any training."""
         digest = hashlib.sha256()
-        for name, tensor in sorted(self.slices.items()):
-            if (shape := tensor.get_shape()) and tensor.get_dtype() in _FLOATS:
+        for name, tensor in sorted(self._stored.items()):
+            if (shape := tensor.get_shape()) and tensor.get_dtype() in (*_FLOATS, FP8):
                 count = 1 if len(shape) > 1 else shape[0]
                 digest.update(name.encode() + tensor[:count].tobytes() + tensor[shape[0] - count :].tobytes())
         return digest.hexdigest()[:16]
@@ -119,7 +128,9 @@ class Tensors:
             if (found := tuple(self.slices[name].get_shape())) != shape:
                 raise UserError(f"the tensor {name} has shape {found}, but the config implies {shape}.")
             if (dtype := self.slices[name].get_dtype()) not in _FLOATS:
-                raise UserError(f"the tensor {name} is {dtype}; quantised weights are not implemented.")
+                raise UserError(
+                    f"the tensor {name} is {dtype}; of quantised weights, only FP8 in blocks is implemented."
+                )
         for name in sorted(self.slices.keys() - expected.keys()):
             if not (name.endswith("rotary_emb.inv_freq") or self._is_tied_copy(name)):
                 untie = " It differs from the embedding; to use it, set tie_word_embeddings to false in config.json."

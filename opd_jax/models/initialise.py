@@ -15,7 +15,7 @@ def random_weights(architecture: Architecture, deviation: float, seed: int, targ
         if name.endswith(("linear_attn.norm.weight", "dt_bias")):
             return jnp.ones(shape)
         if name.endswith("norm.weight"):
-            return jnp.full(shape, 1.0 - architecture.norm_offset)
+            return jnp.full(shape, 1.0 - architecture.family.norm_offset)
         if name.endswith("bias"):
             return jnp.zeros(shape)
         if name.endswith("A_log"):

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Int
 
 from opd_jax.models.architecture import Architecture
-from opd_jax.models.layers import COSTLY, Heads, Memoryless, Positions
+from opd_jax.models.layers import COSTLY, Heads, KeyHeads, Memoryless, Positions
 from opd_jax.parallel.devices import has_kernels, platform, tiles
 from opd_jax.parallel.mesh import local_partition, per_device
 
@@ -31,13 +31,14 @@ def best_kernels(architectures: Sequence[Architecture], dtype: str, attention: s
     return "cudnn" if cudnn_takes else "blockwise", "gpu"
 
 
-def _splash(queries: Heads, keys: Heads, values: Heads, segments: Segments) -> Heads:
+def _splash(queries: Heads, keys: KeyHeads, values: KeyHeads, segments: Segments, window: int) -> Heads:
     """Packed rows. Off the TPU, it runs in Pallas's interpreter."""
     _, length, heads, dim = queries.shape
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
     blocks = dict.fromkeys((f"block_{name}" for name in names), math.gcd(length, tiles().attention))
+    mask = splash.LocalMask((length, length), (window - 1, 0), 0) if window else splash.CausalMask((length, length))
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.CausalMask((length, length))] * heads),
+        splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(**blocks),  # type: ignore[arg-type]
         residual_checkpoint_name=COSTLY,
         interpret=platform() != "tpu",
@@ -48,16 +49,20 @@ def _splash(queries: Heads, keys: Heads, values: Heads, segments: Segments) -> H
     return jax.vmap(kernel)(*arrays, splash.SegmentIds(segments, segments))[..., :dim].swapaxes(1, 2)
 
 
-def _cudnn(queries: Heads, keys: Heads, values: Heads, segments: Segments) -> Heads:
+def _cudnn(queries: Heads, keys: KeyHeads, values: KeyHeads, segments: Segments, window: int) -> Heads:
     """One sequence in each row. Rolled so that all its padding comes last, it needs only the causal mask."""
     first, roll = jnp.argmax(segments >= 0, axis=1), jax.vmap(functools.partial(jnp.roll, axis=0))
     implementation = "cudnn" if platform() == "gpu" else "xla"
     rolled = (roll(x, -first) for x in (queries, keys, values))
-    attended = jax.nn.dot_product_attention(*rolled, is_causal=True, implementation=implementation)  # type: ignore[call-overload]
+    options: dict[str, Any] = {
+        "implementation": implementation,
+        "local_window_size": (window - 1, 0) if window else None,
+    }
+    attended = jax.nn.dot_product_attention(*rolled, is_causal=True, **options)  # type: ignore[call-overload]
     return checkpoint_name(roll(attended, first), COSTLY)
 
 
-KERNELS: dict[str, Callable[[Heads, Heads, Heads, Segments], Heads]] = {"splash": _splash, "cudnn": _cudnn}
+KERNELS: dict[str, Callable[..., Heads]] = {"splash": _splash, "cudnn": _cudnn}
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["segments"], meta_fields=["kernel"])
@@ -66,9 +71,12 @@ class KernelRows(Memoryless):
     segments: Segments
     kernel: str
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]:
+    def attend(
+        self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
+    ) -> tuple[Heads, Self]:
         layout = local_partition(("rows", None, "heads"), queries.shape)
         if layout != local_partition(("rows", None, "heads"), keys.shape):  # fewer key heads than devices
             keys, values = (jnp.repeat(x, queries.shape[2] // x.shape[2], axis=2) for x in (keys, values))
         layouts = (layout, layout, layout, local_partition(("rows",), self.segments.shape))
-        return per_device(KERNELS[self.kernel], layouts, layout)(queries, keys, values, self.segments), self
+        kernel = functools.partial(KERNELS[self.kernel], window=window if window < queries.shape[1] else 0)
+        return per_device(kernel, layouts, layout)(queries, keys, values, self.segments), self

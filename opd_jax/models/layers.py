@@ -13,13 +13,14 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Float32, Int
 
-from opd_jax.models.architecture import Architecture, Lora, Recurrence
+from opd_jax.models.architecture import FULL, SLIDING, Architecture, Lora, Recurrence
 from opd_jax.parallel.mesh import Axes, constrain
 from opd_jax.parallel.products import project
 from opd_jax.parallel.storage import rounded
 
 Hidden = Float[Array, "rows length width"]
 Heads = Float[Array, "rows length heads dim"]
+KeyHeads = Float[Array, "rows length kv_heads dim"]
 Positions = Int[Array, "rows length"]  # 0 starts a sequence; -1 is padding after a cached one, or an idle slot
 Multiply = Callable[[Array, Array, str, str], Array]  # as `project`
 
@@ -42,7 +43,11 @@ class Memory(NamedTuple):
 class Context(Protocol):
     """What a layer's tokens see: each other in a packed row, or that layer's cache. A pytree."""
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]: ...
+    def attend(
+        self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
+    ) -> tuple[Heads, Self]:
+        """With a `window`, a query sees only that many tokens, up to itself."""
+        ...
 
     def recall(self) -> Memory | None: ...
 
@@ -105,7 +110,7 @@ class Linear(nnx.Module):
 class RMSNorm(nnx.Module):
     def __init__(self, weight: nnx.Param, plan: Blueprint, offset: float | None = None):
         self.weight = weight
-        self.offset = plan.architecture.norm_offset if offset is None else offset
+        self.offset = plan.architecture.family.norm_offset if offset is None else offset
         self.epsilon, self.dtype = plan.architecture.norm_epsilon, plan.dtype
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
@@ -115,16 +120,19 @@ class RMSNorm(nnx.Module):
 
 
 class SelfAttention(nnx.Module):
-    def __init__(self, plan: Blueprint):
+    def __init__(self, kind: str, plan: Blueprint):
         self.spec = spec = plan.architecture
+        self.window = spec.window if kind == SLIDING else 0
+        self.rope = {FULL: spec.rope, SLIDING: spec.window_rope}.get(kind)
         query_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.q_proj = Linear("q_proj", (query_width * (1 + spec.gated_attention), spec.width), ("heads", "embed"), plan)
+        self.q_proj = Linear("q_proj", (query_width * (1 + spec.family.hybrid), spec.width), ("heads", "embed"), plan)
         self.k_proj = Linear("k_proj", (kv_width, spec.width), ("heads", "embed"), plan)
         self.v_proj = Linear("v_proj", (kv_width, spec.width), ("heads", "embed"), plan)
         self.o_proj = Linear("o_proj", (spec.width, query_width), ("embed", "heads"), plan)
-        if spec.qk_norm:
-            self.q_norm = RMSNorm(plan.stacked((spec.head_dim,)), plan)
-            self.k_norm = RMSNorm(plan.stacked((spec.head_dim,)), plan)
+        if spec.family.qk_norm:
+            whole = spec.family.qk_norm == "all heads"
+            self.q_norm = RMSNorm(plan.stacked((query_width if whole else spec.head_dim,)), plan)
+            self.k_norm = RMSNorm(plan.stacked((kv_width if whole else spec.head_dim,)), plan)
 
     def __call__(self, x: Hidden, positions: Positions, context: AnyContext) -> tuple[Hidden, AnyContext]:
         spec = self.spec
@@ -133,22 +141,31 @@ class SelfAttention(nnx.Module):
             for linear, heads in ((self.q_proj, spec.heads), (self.k_proj, spec.kv_heads), (self.v_proj, spec.kv_heads))
         )
         queries, gates = jnp.split(queries, [spec.head_dim], axis=-1)
-        if spec.qk_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        queries, keys = spec.rope.rotate(queries, positions), spec.rope.rotate(keys, positions)
-        attended, context = context.attend(queries, keys, values, positions)
-        if spec.gated_attention:
+        if spec.family.qk_norm:
+            queries, keys = _normalised(queries, self.q_norm), _normalised(keys, self.k_norm)
+        if self.rope:
+            queries, keys = self.rope.rotate(queries, positions), self.rope.rotate(keys, positions)
+        if spec.query_scale != 1:
+            queries = (queries.astype(jnp.float32) * spec.query_scale).astype(queries.dtype)
+        attended, context = context.attend(queries, keys, values, positions, self.window)
+        if spec.family.hybrid:
             attended *= jax.nn.sigmoid(gates)
         return self.o_proj(attended.reshape(*x.shape[:2], -1)), context
 
 
+def _normalised(x: Heads, norm: RMSNorm) -> Heads:
+    """Over one head or over all, whichever the norm is as wide as."""
+    return norm(x.reshape(*x.shape[:2], -1, norm.weight.shape[-1])).reshape(x.shape)
+
+
 class MLP(nnx.Module):
-    def __init__(self, plan: Blueprint, experts: tuple[int, ...] = ()):
-        width, inner = plan.architecture.width, plan.architecture.mlp_width
+    def __init__(self, plan: Blueprint, experts: tuple[int, ...] = (), inner: int = 0):
+        width, inner = plan.architecture.width, inner or plan.architecture.mlp_width
+        self.activation = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}[plan.architecture.family.activation]
         self.gate_proj = Linear("gate_proj", (*experts, inner, width), ("mlp", "embed"), plan)
         self.up_proj = Linear("up_proj", (*experts, inner, width), ("mlp", "embed"), plan)
         self.down_proj = Linear("down_proj", (*experts, width, inner), ("embed", "mlp"), plan)
 
-    def __call__(self, x: Hidden, multiply: Multiply = project) -> Hidden:
-        inner = jax.nn.silu(self.gate_proj(x, multiply)) * self.up_proj(x, multiply)
+    def __call__(self, x: Float[Array, "*tokens width"], multiply: Multiply = project) -> Float[Array, "*tokens width"]:
+        inner = self.activation(self.gate_proj(x, multiply)) * self.up_proj(x, multiply)
         return self.down_proj(constrain(inner, "rows", None, "mlp"), multiply)

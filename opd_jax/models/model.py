@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx, struct
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Shaped
 
 from opd_jax.models.architecture import Architecture, Lora
 from opd_jax.models.decoder import Decoder
@@ -44,7 +44,7 @@ class Model:
         return "embed_tokens.weight" if self.architecture.tied_head else "lm_head.weight"
 
     @property
-    def head(self) -> Float[Array, "vocab width"]:
+    def head(self) -> Shaped[Array, "vocab width"]:
         return self.weights[self.head_name]
 
     @property

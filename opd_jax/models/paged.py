@@ -56,20 +56,22 @@ def _read(pages: Pages, ids: Int[Array, " count"], dtype: jnp.dtype) -> Float[Ar
     return from_storage(flat.at[jnp.arange(heads) * count + ids[:, None]].get(mode="clip")).astype(dtype)
 
 
-def _plain(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths) -> Queries:
+def _plain(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths, window: int = 0) -> Queries:
     """Goes through the live pages of all slots as one list, so that a long sequence costs the others nothing."""
     (kv_heads, _, page, dim), slots = keys.shape, len(queries)
     group = _pages_at_a_time(page)
-    counts = -(-lengths // page)
+    oldest = jnp.maximum(lengths - window, 0) if window else jnp.zeros_like(lengths)  # the first token that is seen
+    counts = -(-lengths // page) - oldest // page
     ends = jnp.cumsum(counts)
     by_key_head = queries.reshape(slots, kv_heads, -1, dim).astype(jnp.float32) / math.log(2)
 
     def add_pages(turn: Array, running: RunningSoftmax) -> RunningSoftmax:
         listed = turn * group + jnp.arange(group)
         slot = jnp.minimum((listed[:, None] >= ends).sum(1), slots - 1)
-        place = listed - (ends - counts)[slot]
+        place = listed - (ends - counts - oldest // page)[slot]
         ids = tables.at[slot, place].get(mode="clip")
-        visible = (place[:, None] * page + jnp.arange(page) < lengths[slot, None])[:, None, None]
+        columns = place[:, None] * page + jnp.arange(page)
+        visible = ((columns >= oldest[slot, None]) & (columns < lengths[slot, None]))[:, None, None]
 
         logits = jnp.einsum("nhqd,nhkd->nhqk", by_key_head[slot], _read(keys, ids, jnp.float32), precision="highest")
         logits = jnp.where(visible, logits, _HIDDEN)
@@ -87,7 +89,7 @@ def _plain(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths
         total = merge(running.total, weights.sum(-1, keepdims=True))
         return RunningSoftmax(peak, total, merge(running.weighted, weighted))
 
-    turns = pages_read(lengths, page, "plain") // group
+    turns = -(-counts.sum() // group)
     running = jax.lax.fori_loop(0, turns, add_pages, RunningSoftmax.start(by_key_head))
     return running.result().reshape(queries.shape)
 
@@ -98,12 +100,14 @@ def _power_of_two(exponent: Float32[Array, "..."]) -> Float32[Array, "..."]:
     return (biased << 23).view(jnp.float32)
 
 
-def _gpu(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths) -> Queries:
-    return gpu_paged_attention(queries, from_storage(keys), from_storage(values), tables, lengths)
+def _gpu(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths, window: int = 0) -> Queries:
+    return gpu_paged_attention(queries, from_storage(keys), from_storage(values), tables, lengths, window)
 
 
-def _tpu(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths) -> Queries:
+def _tpu(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths, window: int = 0) -> Queries:
     """Off the TPU, it runs in Pallas's interpreter. It accumulates in the queries' dtype."""
+    if window:  # the kernel has none, and a TPU runs the plain form's loop without the host
+        return _plain(queries, keys, values, tables, lengths, window)
     device = jax.sharding.get_abstract_mesh().abstract_device
     two_cores = device is not None and device.num_cores == 2 and len(queries) % 2 == 0
     with nullcontext() if platform() == "tpu" else pallas_tpu.force_tpu_interpret_mode():
@@ -118,21 +122,25 @@ def _tpu(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: 
         )
 
 
-PAGED_KERNELS: dict[str, Callable[[Queries, Pages, Pages, Tables, Lengths], Queries]] = {
+PAGED_KERNELS: dict[str, Callable[..., Queries]] = {
     "plain": _plain,
     "gpu": _gpu,
     "tpu": _tpu,
 }
 
 
-def attend_tick(kernel: str, queries: Heads, keys: Pages, values: Pages, tables: Tables, positions: Positions) -> Heads:
+def attend_tick(
+    kernel: str, queries: Heads, keys: Pages, values: Pages, tables: Tables, positions: Positions, window: int
+) -> Heads:
     """One token in each slot. `queries` are scaled already."""
     lengths = positions[:, 0] + 1
-    attended = PAGED_KERNELS[kernel](queries[:, 0], keys, values, tables, lengths)
+    attended = PAGED_KERNELS[kernel](queries[:, 0], keys, values, tables, lengths, window)
     return jnp.where(lengths[:, None, None] > 0, attended, 0)[:, None]
 
 
-def attend_chunk(queries: Heads, keys: Pages, values: Pages, tables: Tables, positions: Positions) -> Heads:
+def attend_chunk(
+    queries: Heads, keys: Pages, values: Pages, tables: Tables, positions: Positions, window: int
+) -> Heads:
     """Consecutive tokens of one sequence. `queries` are scaled already."""
     kv_heads, _, page, dim = keys.shape
     group = _pages_at_a_time(page)
@@ -142,9 +150,11 @@ def attend_chunk(queries: Heads, keys: Pages, values: Pages, tables: Tables, pos
         ids = tables[0].at[turn * group + jnp.arange(group)].get(mode="clip")
         read = (_read(pages, ids, queries.dtype) for pages in (keys, values))
         own_keys, own_values = (x.swapaxes(0, 1).reshape(1, kv_heads, -1, dim) for x in read)
-        visible = turn * group * page + jnp.arange(group * page) <= positions[..., None]
+        behind = positions[..., None] - (turn * group * page + jnp.arange(group * page))
+        visible = (behind >= 0) & (behind < window) if window else behind >= 0
         return running.add(folded, own_keys, own_values, visible, scale=1.0)
 
     turns = jnp.maximum(positions.max(), 0) // (group * page) + 1
-    running = jax.lax.fori_loop(0, turns, add_pages, RunningSoftmax.start(folded))
+    first = jnp.maximum(positions[0, 0] - window, 0) // (group * page) if window else 0
+    running = jax.lax.fori_loop(first, turns, add_pages, RunningSoftmax.start(folded))
     return unfold_heads(running.result(), queries.shape[1])

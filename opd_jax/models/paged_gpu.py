@@ -1,5 +1,7 @@
 """Paged attention for one token a slot, as a Triton kernel. JAX had one, but no longer does from 0.12."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas
@@ -15,27 +17,38 @@ _HIDDEN = -1e30
 
 
 def _kernel(
-    queries: Array, keys: Array, values: Array, table: Array, length: Array, peak: Array, total: Array, weighted: Array
+    queries: Array,
+    keys: Array,
+    values: Array,
+    table: Array,
+    length: Array,
+    peak: Array,
+    total: Array,
+    weighted: Array,
+    window: int,
 ) -> None:
     """Takes references. One key head of one slot, over every so-manyth page: a running softmax, left unnormalised."""
     split, splits, page = pallas.program_id(2), pallas.num_programs(2), keys.shape[1]
     rows, tokens = queries[...], length[0]
+
+    oldest = jnp.maximum(tokens - window, 0) if window else 0  # the first token that is seen
 
     def multiply(left: Array, right: Array) -> Array:
         return jnp.dot(left.astype(rows.dtype), right.astype(rows.dtype), preferred_element_type=jnp.float32)
 
     def add_page(turn: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         old_peak, old_total, old_weighted = running
-        place = turn * splits + split
+        place = oldest // page + turn * splits + split
         own = table[place]
-        visible = place * page + jnp.arange(page) < tokens
+        columns = place * page + jnp.arange(page)
+        visible = (columns >= oldest) & (columns < tokens)
         logits = jnp.where(visible[None], multiply(rows, keys[own].T), _HIDDEN)
         new_peak = jnp.maximum(old_peak, logits.max(1))
         weights, decay = jnp.exp(logits - new_peak[:, None]), jnp.exp(old_peak - new_peak)
         new_weighted = decay[:, None] * old_weighted + multiply(weights, values[own])
         return new_peak, decay * old_total + weights.sum(1), new_weighted
 
-    turns = pallas.cdiv(pallas.cdiv(tokens, page) - split, splits)
+    turns = pallas.cdiv(pallas.cdiv(tokens, page) - oldest // page - split, splits)
     start = jnp.full(len(rows), _HIDDEN, jnp.float32), jnp.zeros(len(rows)), jnp.zeros(rows.shape)
     peak[...], total[...], weighted[...] = jax.lax.fori_loop(0, turns, add_page, start)
 
@@ -46,6 +59,7 @@ def paged_attention(
     values: Shaped[Array, "kv_heads pages page dim"],
     tables: Int[Array, "slots table"],
     lengths: Int[Array, " slots"],
+    window: int = 0,
 ) -> Float32[Array, "slots heads dim"]:
     """Off the GPU, it runs in Pallas's interpreter."""
     (slots, heads, dim), kv_heads = queries.shape, len(keys)
@@ -60,7 +74,7 @@ def paged_attention(
     matrix = pallas.BlockSpec((None, None, None, rows, dim), lambda slot, head, split: (slot, head, split, 0, 0))
     grid = (slots, kv_heads, splits)
     parts = pallas.pallas_call(
-        _kernel,
+        functools.partial(_kernel, window=window),
         grid=grid,
         in_specs=[
             pallas.BlockSpec((None, None, rows, dim), lambda slot, head, split: (slot, head, 0, 0)),

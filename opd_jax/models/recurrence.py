@@ -8,7 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float32
+from jaxtyping import Array, Bool, Float, Float32
 
 from opd_jax.models.layers import AnyContext, Blueprint, Heads, Hidden, Linear, Memory, Positions, RMSNorm
 from opd_jax.parallel.mesh import constrain
@@ -26,7 +26,9 @@ class Convolution(nnx.Module):
     def __init__(self, channels: int, taps: int, plan: Blueprint):
         self.weight, self.dtype = plan.stacked((channels, 1, taps)), plan.dtype
 
-    def __call__(self, x: Hidden, positions: Positions, recent: Hidden) -> tuple[Hidden, Hidden]:
+    def __call__(
+        self, x: Hidden, positions: Positions, recent: Float[Array, "rows before width"]
+    ) -> tuple[Hidden, Array]:
         filters = rounded(self.weight[...], self.dtype, jnp.float32)[:, 0]
         before, length = recent.shape[1], x.shape[1]
         window = jnp.concatenate([recent, x], axis=1)
@@ -89,7 +91,7 @@ class GatedDeltaNet(nnx.Module):
 def delta_rule(
     queries: Heads,
     keys: Heads,
-    values: Heads,
+    values: Float[Array, "rows length heads value_dim"],
     log_decays: PerHead,
     rates: PerHead,
     starts: Bool[Array, "rows length"],

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: plain, Llama-3 and YaRN."""
+"""Rotary position embeddings: plain, linear, Llama-3 and YaRN."""
 
 import math
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ _COMMON = {"rope_type", "type", "rope_theta", "mrope_section", "mrope_interleave
 _STRETCHED = _COMMON | {"factor", "original_max_position_embeddings"}
 _SETTINGS = {
     "default": _COMMON,
+    "linear": _COMMON | {"factor"},
     "llama3": _STRETCHED | {"low_freq_factor", "high_freq_factor"},
     "yarn": _STRETCHED | {"attention_factor", "beta_fast", "beta_slow", "truncate"},
 }
@@ -47,8 +48,8 @@ def read_rope(parameters: Mapping[str, Any], dim: int) -> Rope:
         raise UserError(f"the rope setting {unknown[0]!r} is not implemented for rope_type {kind!r}.")
 
     frequencies = float(given["rope_theta"]) ** -(np.arange(0, dim, 2) / dim)
-    if kind == "default":
-        return Rope(tuple(frequencies.tolist()), 1.0)
+    if kind in ("default", "linear"):
+        return Rope(tuple((frequencies / given.get("factor", 1)).tolist()), 1.0)
 
     # Both kinds slow the low frequencies by `factor`, keep the high ones, and blend in between.
     factor, context = given["factor"], given["original_max_position_embeddings"]

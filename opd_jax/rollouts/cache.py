@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float32, Int, Shaped
 
-from opd_jax.models.architecture import FULL, Architecture
-from opd_jax.models.layers import Heads, Memory, Positions
+from opd_jax.models.architecture import LINEAR, Architecture
+from opd_jax.models.layers import Heads, KeyHeads, Memory, Positions
 from opd_jax.models.model import Model
 from opd_jax.models.paged import Pages, Tables, attend_chunk, attend_tick, stored_dim
 from opd_jax.parallel.mesh import Axes, local_partition, per_device
 from opd_jax.parallel.storage import storage_dtype, to_storage
 
 Steps = Float32[Array, "kv_heads dim"]
+Stored = Shaped[Array, "rows length kv_heads dim"]  # keys or values, as the pages hold them
 Slot = Int[Array, ""]  # negative for the latest prompt
 Targets = Int[Array, " slots"]  # a page for each slot; negative where there is nothing to do
 
@@ -70,7 +71,7 @@ def stored_heads(spec: Architecture, tensor: int) -> int:
 
 def empty_layer(model: Model, kind: str, slots: int, pages: int, page: int, dtype: str) -> KeysAndValues | Memories:
     spec = model.architecture
-    if kind != FULL:
+    if kind == LINEAR:
         assert spec.recurrence
         return Memories(Memory.blank(spec.recurrence, slots), Memory.blank(spec.recurrence, 1))
     heads, dim = stored_heads(spec, model.mesh.shape["tensor"]), stored_dim(spec.head_dim, model.decoding)
@@ -89,19 +90,32 @@ class Cached:
     kernel: str
     slot: Slot | None = None  # None in a tick
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]:
+    def attend(
+        self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
+    ) -> tuple[Heads, Self]:
         assert isinstance(self.layer, KeysAndValues)
         repeats = len(self.layer.keys) // keys.shape[2]
         keys, values = jnp.repeat(keys, repeats, axis=2), jnp.repeat(values, repeats, axis=2)
         heads = local_partition((None, None, "heads"), keys.shape)
         pool = local_partition(("heads",), self.layer.keys.shape)
         whole = PartitionSpec()
-        run = per_device(self._store_and_attend, (pool, heads, heads, heads, whole, whole), (heads, pool))
+        run = per_device(
+            functools.partial(self._store_and_attend, window=window),
+            (pool, heads, heads, heads, whole, whole),
+            (heads, pool),
+        )
         attended, layer = run(self.layer, queries, keys, values, self.tables, positions)
         return attended, replace(self, layer=layer)
 
     def _store_and_attend(
-        self, layer: KeysAndValues, queries: Heads, keys: Heads, values: Heads, tables: Tables, positions: Positions
+        self,
+        layer: KeysAndValues,
+        queries: Heads,
+        keys: KeyHeads,
+        values: KeyHeads,
+        tables: Tables,
+        positions: Positions,
+        window: int,
     ) -> tuple[Heads, KeysAndValues]:
         dim, group = queries.shape[-1], queries.shape[2] // keys.shape[2]
         scaled = queries.astype(jnp.float32) * dim**-0.5
@@ -109,7 +123,7 @@ class Cached:
             keys, values = _quantised(keys, layer.steps[0]), _quantised(values, layer.steps[1])
             scaled *= jnp.repeat(layer.steps[0], group, axis=0)
 
-        def padded(x: Heads) -> Heads:
+        def padded(x: Array) -> Array:
             return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, layer.keys.shape[-1] - dim)))
 
         write = _write_tick if self.slot is None else _write_chunk
@@ -118,9 +132,11 @@ class Cached:
             values=write(layer.values, padded(to_storage(values, like=layer.values)), tables, positions),
         )
         if self.slot is None:
-            attended = attend_tick(self.kernel, padded(scaled), layer.keys, layer.values, tables, positions)
+            attended = attend_tick(self.kernel, padded(scaled), layer.keys, layer.values, tables, positions, window)
         else:
-            attended = attend_chunk(padded(scaled).astype(queries.dtype), layer.keys, layer.values, tables, positions)
+            attended = attend_chunk(
+                padded(scaled).astype(queries.dtype), layer.keys, layer.values, tables, positions, window
+            )
         attended = attended[..., :dim]
         if layer.steps:
             attended *= jnp.repeat(layer.steps[1], group, axis=0)
@@ -148,7 +164,7 @@ class Cached:
         return replace(self, layer=Memories(jax.tree.map(put, self.layer.slots, memory), prompt))
 
 
-def _quantised(x: Heads, steps: Steps) -> Heads:
+def _quantised(x: KeyHeads, steps: Steps) -> Stored:
     return jnp.clip(jnp.round(x / steps), -127, 127).astype(jnp.int8)
 
 
@@ -166,14 +182,14 @@ def _put(pool: Array, ids: Int[Array, " count"], new: Array) -> Array:
     return pool.reshape(-1, *pool.shape[2:]).at[rows].set(new, mode="drop").reshape(pool.shape)
 
 
-def _write_tick(pages: Pages, new: Heads, tables: Tables, positions: Positions) -> Pages:
+def _write_tick(pages: Pages, new: Stored, tables: Tables, positions: Positions) -> Pages:
     heads, _, page, dim = pages.shape
     ids = jnp.take_along_axis(tables, jnp.maximum(positions, 0) // page, axis=1)
     places = jnp.where(positions < 0, -1, ids * page + positions % page)
     return _put(pages.reshape(heads, -1, dim), places[:, 0], new[:, 0].swapaxes(0, 1)).reshape(pages.shape)
 
 
-def _write_chunk(pages: Pages, new: Heads, tables: Tables, positions: Positions) -> Pages:
+def _write_chunk(pages: Pages, new: Stored, tables: Tables, positions: Positions) -> Pages:
     """As whole pages. If the chunk starts within a page, the tokens before it are written back with it."""
     heads, _, page, dim = pages.shape
     first, offset = jnp.divmod(jnp.maximum(positions[0, 0], 0), page)

@@ -117,8 +117,10 @@ def prefill(cache: Cache, model: Model, chunk: Chunk, shape: SamplerShape) -> Ca
 
 
 @functools.partial(jax.jit, static_argnames="shape", donate_argnames="cache")
-def fork(cache: Cache, model: Model, page: Int[Array, ""], targets: Targets, shape: SamplerShape) -> Cache:
-    def run(model: Model, _: None, cache: Cache, page: Array, targets: Targets) -> Cache:
+def fork(
+    cache: Cache, model: Model, page: Int[Array, " copies"], targets: Int[Array, "copies slots"], shape: SamplerShape
+) -> Cache:
+    def run(model: Model, _: None, cache: Cache, page: Int[Array, ""], targets: Targets) -> Cache:
         return [layer.forked(page, targets) for layer in cache]
 
     return _placed(_on_each_copy(run, model, None, cache, page, targets), model, shape)

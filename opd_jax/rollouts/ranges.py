@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
 from opd_jax.models.attention import PackedRows
-from opd_jax.models.layers import Heads, Memory, Positions
+from opd_jax.models.layers import Heads, KeyHeads, Memory, Positions
 from opd_jax.models.model import Model
 
 _TOKENS = 256
@@ -24,9 +24,11 @@ class _Watched(NamedTuple):
     rows: PackedRows
     peaks: tuple[Peaks, Peaks] | None = None
 
-    def attend(self, queries: Heads, keys: Heads, values: Heads, positions: Positions) -> tuple[Heads, Self]:
+    def attend(
+        self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
+    ) -> tuple[Heads, Self]:
         peaks = tuple(jnp.abs(x).max((0, 1)).astype(jnp.float32) for x in (keys, values))
-        return self.rows.attend(queries, keys, values, positions)[0], self._replace(peaks=(peaks[0], peaks[1]))
+        return self.rows.attend(queries, keys, values, positions, window)[0], self._replace(peaks=(peaks[0], peaks[1]))
 
     def recall(self) -> None:
         return None

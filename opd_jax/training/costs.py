@@ -167,7 +167,7 @@ def _costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, shape: Me
 
 
 def _work(samples: int, prompt: int, completion: int, groups: int) -> Work:
-    group = Work.of([Episode(np.zeros(prompt), np.zeros(completion), False)] * samples)
+    group = Work.of([Episode(np.zeros(prompt, int), np.zeros(completion, int), False)] * samples)
     return Work(*(groups * count for count in group))
 
 

@@ -1,7 +1,7 @@
 """One step of every method: the student samples, a teacher scores each token, and the student is updated.
 
 Each part can be replaced on its own. A teacher goes in teachers/, a loss in objectives/losses.py or a file of
-your own, and a model family in models/architecture.py.
+your own, and a model family in models/families.py.
 """
 
 import functools
