@@ -275,6 +275,19 @@ def test_sft_reads_sampled_rollouts_back_token_for_token(in_lookup, tmp_path):
         assert [ids.tolist() for _, ids in stretches(episode)] == row["sampled_tokens"]["pieces"]
 
 
+def test_score_and_the_token_view_show_the_turns(in_lookup, caller):
+    model, options = in_lookup["student.model"], {"environment": LOOKUP, "max_new_tokens": 24, "max_rows": 2}
+    rows = opd_jax.score(model, caller / "model", in_lookup["data.path"], **options)
+    written = opd_jax.sample(model, in_lookup["data.path"], **options)
+    assert opd_jax.score(model, caller / "model", written) == rows
+    row, view = rows[0], opd_jax.TokenView(rows[:1])
+    assert [value is None for value in row["penalty"]] == row["from_environment"]
+    given = [span for span in view.answers[0].spans if not hasattr(span, "penalty")]
+    assert {(span.text, span.strength) for span in given} == {("<|im_start|>tx<|im_end|><|im_start|>a", 0)}
+    assert [message["content"] for message in view.answers[0].prompt] == ["Q?"]
+    assert view.html().count('class="opd-given"') == len(given)
+
+
 @pytest.mark.parametrize(
     ("code", "message"),
     [

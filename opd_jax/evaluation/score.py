@@ -12,18 +12,19 @@ import numpy as np
 from opd_jax.checkpoints.compatibility import check_context
 from opd_jax.checkpoints.resolve import resolve_served
 from opd_jax.checkpoints.stored import ServedModel, StoredModel
-from opd_jax.checkpoints.usage import as_trained
+from opd_jax.checkpoints.usage import as_trained, check_environment
 from opd_jax.config import ChatFormat, Inference, Teacher
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, has_reply, to_conversation
-from opd_jax.data.messages import as_columns
+from opd_jax.data.messages import Transcript, as_columns
+from opd_jax.data.transcripts import recorded_episode
 from opd_jax.errors import UserError
 from opd_jax.fingerprints import checksum
 from opd_jax.parallel import hosts
 from opd_jax.parallel.parts import my_part
 from opd_jax.rollouts.completions import Data, given_rows
-from opd_jax.rollouts.generate import Generator, loader_for, resolve_for_inference
+from opd_jax.rollouts.generate import Generator, loader_for, messages_of, resolve_for_inference
 from opd_jax.teachers.compare import compare
 from opd_jax.teachers.find import FoundTeacher, find_teachers
 from opd_jax.teachers.servers import VLLM_TOP_K
@@ -73,6 +74,8 @@ def scored_rows(
     context = min(stored.architecture.context, found.context)
     length = max((_last_turn(item, chat, context).columns for item in filter(_is_answered, items())), default=0)
     clip = "max_new_tokens" not in given.model_fields_set
+    if next(bare(), None):
+        check_environment(options, stored.usage)
     generator = Generator(bare(), chat, options, context, clip) if next(bare(), None) else None
     if generator and generator.agent:
         found.refuse_if_aligned("An environment", "its turns are written in the student's template")
@@ -101,17 +104,20 @@ def scored_rows(
         yield from itertools.chain(*part.gather(rows))
 
 
-def _as_lists(episode: Episode) -> tuple[list[int], list[int], bool]:
-    return episode.prompt.tolist(), episode.completion.tolist(), bool(episode.finished)
+def _as_lists(episode: Episode) -> list[Any]:
+    """For passing between hosts."""
+    mask = None if episode.mask is None else episode.mask.tolist()
+    return [episode.prompt.tolist(), episode.completion.tolist(), bool(episode.finished), mask, episode.transcript]
 
 
-def _from_lists(prompt: list[int], completion: list[int], finished: bool) -> Episode:
-    return Episode(np.array(prompt, np.int32), np.array(completion, np.int32), finished)
+def _from_lists(prompt: list[int], completion: list[int], finished: bool, mask: Any, transcript: Any) -> Episode:
+    episode = Episode(np.array(prompt, np.int32), np.array(completion, np.int32), finished)
+    return replace(episode, mask=mask and np.array(mask), transcript=transcript and Transcript(*transcript))
 
 
 def _last_turn(item: Conversation, chat: Chat, context: int) -> Episode:
     try:
-        episode = chat.turn(item.messages, item.finished, item.sampled)
+        episode = recorded_episode(item, chat) or chat.turn(item.messages, item.finished, item.sampled)
         check_context(len(episode.prompt), len(episode.completion), context)
     except UserError as error:
         raise UserError(f"{item.row.where}: {error}") from error
@@ -127,6 +133,8 @@ def _is_answered(item: Conversation) -> bool:
 def _for_teacher(item: Conversation, episode: Episode, teacher: FoundTeacher) -> Episode:
     if not teacher.aligner:
         return episode
+    if episode.mask is not None:
+        teacher.refuse_if_aligned("A rollout of many turns", "its turns are written in the student's template")
     messages = item.messages[:-1] if _is_answered(item) else item.prompt
     return replace(episode, teacher_prompt=teacher.chat.prompts([messages])[0])
 
@@ -135,13 +143,12 @@ def _row(
     item: Conversation, episode: Episode, result: dict[str, np.ndarray], chat: Chat, teacher_chat: Chat
 ) -> dict[str, Any]:
     """What a teacher with another tokenizer cannot say of a token is None."""
-    reply = [] if _is_answered(item) else [{"role": "assistant", "content": chat.reply(episode)}]
     favourites = [
         [{"token": teacher_chat.decode([token]), "logprob": logprob} for token, logprob in zip(*top, strict=True)]
         for top in zip(result["teacher_top_ids"].tolist(), result["teacher_top_logprobs"].tolist(), strict=True)
     ]
     row = {
-        **as_columns(item.messages + reply),
+        **as_columns(item.messages if _is_answered(item) else messages_of(item, episode, chat)),
         "finished": episode.finished,
         "token_ids": episode.completion.tolist(),
         "tokens": chat.pieces(episode.completion),
@@ -151,4 +158,9 @@ def _row(
     if "scored" in result:
         row["teacher_top"] = [top if scored else [] for top, scored in zip(favourites, result["scored"], strict=True)]
         row["aligned_share"] = float(result["scored"].mean())
+    if episode.mask is not None:  # an environment's tokens have no scores
+        row["from_environment"] = (~episode.mask).tolist()
+        for name in (*_NUMBERS, "teacher_top"):
+            values = iter(row[name])
+            row[name] = [next(values) if written else None for written in episode.mask]
     return row

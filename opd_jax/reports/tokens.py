@@ -120,9 +120,20 @@ class Span(NamedTuple):
         return "\n".join(lines)
 
 
+class Given(NamedTuple):
+    """What an environment wrote between two turns. It is shown unshaded."""
+
+    text: str
+    strength: float = 0.0
+
+    @property
+    def shown(self) -> str:
+        return printable(self.text)
+
+
 class Answer(NamedTuple):
     prompt: list[dict[str, Any]]
-    spans: list[Span]
+    spans: list[Span | Given]
     summary: str
 
 
@@ -136,12 +147,18 @@ def _answer(row: Mapping[str, Any], number: int) -> Answer:
         raise UserError(f"Row {number} has no tokens, or not one score for each. {fix}")
 
     kl_name = f"top-{row['kl_top_k']} KL" if "kl_top_k" in row else "exact KL"
-    spans, start = [], 0
+    spans: list[Span | Given] = []
+    start, given = 0, row.get("from_environment") or [False] * length
     for end, text in enumerate(row["tokens"], 1):
-        if text or end == length:  # "" begins a character that a later token finishes
+        last_of_its_kind = end == length or given[end] != given[end - 1]
+        if given[end - 1]:
+            if last_of_its_kind:
+                spans.append(Given("".join(row["tokens"][start:end])))
+                start = end
+        elif text or last_of_its_kind:  # "" begins a character that a later token finishes
             student = sum(row["student_logprobs"][start:end])
             teacher, penalty, kl = (_sum(row[key][start:end]) for key in _NUMBERS[1:])
-            is_stop = row["finished"] and end == length
+            is_stop = row["finished"] if end == length else given[end]
             spans.append(
                 Span(text, end - start, student, teacher, penalty, kl, row["teacher_top"][start], is_stop, kl_name)
             )
@@ -150,9 +167,12 @@ def _answer(row: Mapping[str, Any], number: int) -> Answer:
     summary = (
         f"mean KL {sum(known) / len(known):.3f} over {len(known)} token{'s' * (len(known) > 1)}" if known else "no KL"
     )
-    if len(known) < length:
-        summary += f", {length - len(known)} not aligned"
-    return Answer(row["messages"][:-1], spans, summary + ("" if row["finished"] else ", cut off"))
+    if unaligned := length - sum(given) - len(known):
+        summary += f", {unaligned} not aligned"
+    results = sum(isinstance(span, Given) for span in spans)
+    replies = [index for index, message in enumerate(row["messages"]) if message["role"] == "assistant"]
+    prompt = row["messages"][: replies[-1 - results] if results else -1]
+    return Answer(prompt, spans, summary + ("" if row["finished"] else ", cut off"))
 
 
 def _sum(values: list[float | None]) -> float | None:
