@@ -196,6 +196,7 @@ def test_a_mixture_has_teachers_of_both_tokenizers(distill, folders, prompts):
     assert_same_steps(ours, tiny.Stepper("distill", settings))
 
 
+@pytest.mark.slow
 def test_the_task_kl_is_the_mean_over_aligned_tokens(folders, teacher, prompts):
     options = {"dtype": "float32", "max_new_tokens": 8}
     found = opd_jax.evaluate(folders["chatty"], "kl", prompts, folders["permuted"], **options)

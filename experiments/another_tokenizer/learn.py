@@ -4,7 +4,7 @@ SFT first teaches it the form of an answer, with a capital drawn at random, and 
 Distillation must then teach it the capitals, and to stop. On questions that it was not trained on, this measures the
 KL to the teacher, the share of answers that end, and the share that name the right capital.
 
-    python experiments/another_tokenizer/learn.py runs/another_tokenizer
+    python experiments/another_tokenizer/learn.py runs/another_tokenizer [KEY=VALUE ...]
 """
 
 import json
@@ -16,6 +16,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import opd_jax
+from opd_jax.checkpoints.run import Run
 
 TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAPITALS = {
@@ -70,7 +71,22 @@ def write_student(folder: Path, texts: list[str]) -> Path:
     return folder
 
 
-def main(folder: Path) -> None:
+def summarise(run: Run, test: list[dict]) -> dict:
+    held_out = []
+    for file in sorted(run.path.glob("evaluations/*/*.json"), key=lambda file: int(file.stem)):
+        result = json.loads(file.read_text())
+        right = [test[row["problem"]]["answer"] in row["response"] for row in result["rows"]]
+        line = {"step": int(file.stem), "ended": 1 - result["truncated_share"], "right": sum(right) / len(right)}
+        line |= {name: result[name] for name in ("reverse_kl", "interval", "aligned_share", "mean_length")}
+        held_out.append(line | {"answers": [row["response"] for row in result["rows"][::12]]})
+    names = ("step", "reverse_kl", "stop_rate", "aligned_share", "shared_mass")
+    training = [
+        {name: line[name] for name in names} for line in run.metrics() if line["step"] % 10 == 0 or line["step"] == 1
+    ]
+    return {"held_out": held_out, "training": training}
+
+
+def main(folder: Path, overrides: dict[str, str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     train, test = [], []
     for row, (country, capital) in enumerate(CAPITALS.items()):
@@ -88,27 +104,17 @@ def main(folder: Path) -> None:
     distill = {
         **{"student.model": folder / "sft", "data.path": write_rows(folder / "train.jsonl", train)},
         **{"teacher.model": TEACHER, "teacher.system_prompt": "Answer in one short sentence."},
-        **{"steps": 90, "batch.prompts": 12, "batch.samples_per_prompt": 1, "sampling.max_new_tokens": 14},
-        **{"optimizer.learning_rate": 3e-3, "eval.tasks": "kl", "eval.every": 30, "eval.samples": 2},
+        **{"steps": 80, "batch.prompts": 12, "batch.samples_per_prompt": 1, "sampling.max_new_tokens": 14},
+        **{"loss.name": "forward_kl", "optimizer.learning_rate": 3e-3, "optimizer.schedule": "linear"},
+        **{"eval.tasks": "kl", "eval.every": 40, "eval.samples": 2},
         "eval.data.kl": write_rows(folder / "test.jsonl", test),
         "eval.max_new_tokens": 24,
+        **overrides,
     }
-    run = opd_jax.train(opd_jax.load_config("distill", COMMON | distill), folder / "distilled")
-
-    held_out = []
-    for file in sorted(run.path.glob("evaluations/*/*.json"), key=lambda file: int(file.stem)):
-        result = json.loads(file.read_text())
-        right = [test[row["problem"]]["answer"] in row["response"] for row in result["rows"]]
-        line = {"step": int(file.stem), "ended": 1 - result["truncated_share"], "right": sum(right) / len(right)}
-        line |= {name: result[name] for name in ("reverse_kl", "interval", "aligned_share", "mean_length")}
-        held_out.append(line | {"answers": [row["response"] for row in result["rows"][::12]]})
-    names = ("step", "reverse_kl", "stop_rate", "aligned_share", "shared_mass")
-    training = [
-        {name: line[name] for name in names} for line in run.metrics() if line["step"] % 10 == 0 or line["step"] == 1
-    ]
-    results = {"held_out": held_out, "training": training, "cpu_seconds": round(time.process_time())}
-    Path(__file__).with_name("learn.json").write_text(json.dumps(results, indent=1) + "\n")
+    run = opd_jax.train(opd_jax.load_config("distill", COMMON | distill), folder / distill["loss.name"])
+    results = summarise(run, test) | {"cpu_seconds": round(time.process_time())}
+    Path(__file__).with_name(f"{distill['loss.name']}.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), dict(word.split("=") for word in sys.argv[2:]))
