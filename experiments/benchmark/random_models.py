@@ -41,14 +41,6 @@ SMALL = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
-SMOLLM2_135M = SMALL | {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-}
 
 
 def random_model(config: dict) -> Model:

@@ -1,4 +1,4 @@
-"""The sampler on long-tailed lengths, against fixed batches in the same memory. Models are random, lengths imposed.
+"""The sampler on long-tailed lengths, against fixed batches in the same memory. The model is random, lengths imposed.
 
 taskset -c 0 python experiments/benchmark/sampling.py [OUT.json]
 """
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from random_models import SMALL, SMOLLM2_135M, random_model
+from random_models import SMALL, random_model
 
 from opd_jax.config import Sampling
 from opd_jax.files import write_json
@@ -54,10 +54,8 @@ def long_tail(config: dict, rollouts: int, seeds: int) -> dict:
 
 
 def main() -> None:
-    results = {}
-    for name, study in {"small": (SMALL, 256, 2), "135M": (SMOLLM2_135M, 128, 1)}.items():
-        results[name] = long_tail(*study)
-        print(name, results[name], flush=True)
+    results = long_tail(SMALL, rollouts=256, seeds=2)
+    print(results)
     if sys.argv[1:]:
         write_json(Path(sys.argv[1]), results)
 

@@ -1,5 +1,6 @@
 """What each kind of chip can do, for predicting memory and time."""
 
+import os
 from typing import NamedTuple
 
 import jax
@@ -40,8 +41,9 @@ CHIPS = {
     "h100": Chip("gpu", ("H100",), 0.75 * 80 * GIB, 989e12, 3350e9, 450e9, 10e-6, 8, 50e9),
     "h200": Chip("gpu", ("H200",), 0.75 * 141e9, 989e12, 4800e9, 450e9, 10e-6, 8, 50e9),
 }
+_CPU_MEMORY = max(32 * GIB, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 # Simulated devices share their cores, so splitting a layer among them never pays.
-_CPU = Chip("cpu", (), 32 * GIB, 1e11, 2e10, 1e9, 1.0)
+_CPU = Chip("cpu", (), _CPU_MEMORY, 1e11, 2e10, 1e9, 1.0)
 _LIKELIEST = {"cpu": _CPU, "gpu": CHIPS["a100"], "tpu": CHIPS["v6e"]}
 
 

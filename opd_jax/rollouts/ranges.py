@@ -14,7 +14,8 @@ from opd_jax.models.layers import Heads, KeyHeads, Memory, Positions
 from opd_jax.models.model import Model
 
 _TOKENS = 256
-_SLACK = 1.5  # for text that goes further than these tokens do; the rest is clipped
+# Room for text that goes further than these tokens do; the rest is clipped. Keys suffer more from rounding.
+_KEY_SLACK, _VALUE_SLACK = 1.5, 3.0
 Peaks = Float32[Array, "kv_heads dim"]
 
 
@@ -50,6 +51,6 @@ def int8_steps(model: Model, vocabulary_size: int) -> list[tuple[Peaks, Peaks] |
         first, second, unturned = jnp.split(keys, [half, 2 * half], axis=-1)
         pair = jnp.hypot(first, second)
         keys = jnp.concatenate([pair, pair, unturned], axis=-1)
-        return jnp.maximum(keys, 1e-20) * _SLACK / 127, jnp.maximum(values, 1e-20) * _SLACK / 127
+        return jnp.maximum(keys, 1e-20) * _KEY_SLACK / 127, jnp.maximum(values, 1e-20) * _VALUE_SLACK / 127
 
     return [layer.peaks and steps(*layer.peaks) for layer in watched]
