@@ -59,7 +59,7 @@ def test_an_h100s_tick_has_no_inner_loop_and_copies_neither_weights_nor_pool(gpu
     assert shape["table"] * shape["page"] >= 1024 + 16384
     assert (tick["open_loops"], tick["branches"]) == (1, 0)  # the loop over ticks is the one wait for the host
     assert tick["attention_calls"] == 36
-    pool, smallest_matrix = shape["pages"] * shape["page"] * 128, 4096 * 1024 // shape["tensor"]
+    pool, smallest_matrix = shape["pages"] * shape["page"] * 1024 // shape["tensor"], 4096 * 1024 // shape["tensor"]
     assert any(math.prod(result["shape"]) == pool for result in tick["written"])
     for result in tick["written"]:
         size = math.prod(result["shape"])
@@ -142,7 +142,7 @@ def test_a_plan_with_too_little_to_spare_does_not_fit(qwen3_8b, monkeypatch):
         assert opd_jax.plan(config, "h100:8").fits == fits
 
 
-def test_the_plan_counts_the_optimizers_state_and_a_following_teacher(qwen3_8b):
+def test_the_plan_counts_the_optimizers_state_and_each_kind_of_teacher(qwen3_8b):
     def resident(settings):
         return opd_jax.plan(opd_jax.load_config("distill", qwen3_8b | settings), "h200:8").resident
 
@@ -151,6 +151,7 @@ def test_the_plan_counts_the_optimizers_state_and_a_following_teacher(qwen3_8b):
     assert adamw["teacher"] == pytest.approx(adamw["weights"] / 2, rel=0.01)
     assert resident({"optimizer.name": "adafactor"})["optimizer"] < 0.01 * adamw["weights"]
     assert resident({"teacher.ema": 0.9})["teacher"] == adamw["weights"]
+    assert resident({"teacher.url": "http://127.0.0.1:1", "loss.name": "sampled_reverse_kl"})["teacher"] == 0
 
 
 def test_plan_prints_and_writes_the_cost_and_fails_if_it_does_not_fit(teacher, qwen3_8b, capsys, tmp_path):

@@ -1,6 +1,6 @@
 """Checks the device's paged attention kernel against the plain form, then times decoding against the bandwidth floor.
 
-python experiments/benchmark/decoding.py [--model 0.6B] [--rollouts 64] [--prompt 4096] [--new-tokens 512]
+python experiments/benchmark/decoding.py [--model 0.6B] [--rollouts 32] [--prompt 4096] [--new-tokens 512]
 """
 
 import argparse

@@ -120,7 +120,8 @@ def plan(config: Config, devices: str, compile: bool = False) -> Plan:
 
 def read_roles(config: Config) -> Roles:
     student = config.student.model
-    teachers = list(dict.fromkeys(source.teacher for source in config.sources.values() if source.teacher))
+    local = [source.teacher for source in config.sources.values() if source.teacher and not source.teacher_url]
+    teachers = list(dict.fromkeys(local))
     shared_base = teachers.index(student) if student in teachers else None
     return Roles(resolve_architecture(student), [resolve_architecture(name) for name in teachers], shared_base)
 
