@@ -257,6 +257,10 @@ class TasksInTraining(Generation):
     """What is left unset follows the training's own settings."""
 
     max_new_tokens: NonNegativeInt = 0
+    system_prompt: str | None = None  # type: ignore[assignment]
+    prompt_suffix: str | None = None  # type: ignore[assignment]
+    max_turns: PositiveInt | None = None  # type: ignore[assignment]
+    tool_timeout: PositiveFloat | None = None  # type: ignore[assignment]
     temperature: NonNegativeFloat | None = None  # type: ignore[assignment]
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None  # type: ignore[assignment]
     tasks: str = ""

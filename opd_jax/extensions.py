@@ -17,6 +17,7 @@ from opd_jax.errors import MeaninglessError, UserError
 from opd_jax.fingerprints import checksum
 
 _PACKAGE = Path(__file__).parent
+_folders: list[str] = []  # that we have added to sys.path
 _imported: dict[str, str] = {}  # the code that each of the user's modules had when it was last loaded
 
 
@@ -62,23 +63,40 @@ def load(name: str) -> Extension:
     module, _, attribute = name.rpartition(":")
     is_file = module.endswith(".py")
     path = Path(module).expanduser().resolve()
-    for folder in (Path.cwd(), path.parent) if is_file else (Path.cwd(),):  # as under `python FILE` and `python -m`
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
+    _search_first([path.parent, Path.cwd()] if is_file else [Path.cwd()])  # as under `python FILE` and `python -m`
     importlib.invalidate_caches()
     with reporting(f"Cannot load {name}"):
         if module == "__main__":  # a notebook has no file, and a script holds much else
             function = getattr(sys.modules[module], attribute)
             return Extension(name, function, checksum([inspect.getsource(function)]))
         file = path if is_file else _file_of(module)
-        sources = _sources("" if is_file else module, file, {}) if file else {}
-        _forget_if_edited(sources)
+        own_name = "" if is_file else module
+        _forget_if_edited(_sources(own_name, file, {}) if file else {})
         function = (
             runpy.run_path(str(path))[attribute] if is_file else getattr(importlib.import_module(module), attribute)
         )
+        sources = _sources(own_name, file, {}) if file else {}  # again, since running it may have added to sys.path
+        _imported.update(sources)
         if not callable(function):
             raise TypeError(f"{attribute} is not a function or class")
         return Extension(name, function, checksum(sorted(sources.values())))
+
+
+def _search_first(folders: list[Path]) -> None:
+    """After the libraries, but before the folders of earlier extensions, whose helpers may have the same names."""
+    for entry in map(str, reversed(folders)):
+        if entry in sys.path and entry not in _folders:
+            continue
+        for earlier in _folders:
+            with suppress(ValueError):
+                sys.path.remove(earlier)
+        _folders[:] = [entry, *(earlier for earlier in _folders if earlier != entry)]
+        sys.path += _folders
+    for name in _imported.keys() & sys.modules.keys():
+        top, file = name.partition(".")[0], Path(getattr(sys.modules[name], "__file__", None) or "")
+        has_its_own = (folders[0] / f"{top}.py").exists() or (folders[0] / top).is_dir()
+        if has_its_own and not file.is_relative_to(folders[0]):
+            del sys.modules[name]
 
 
 @contextmanager
@@ -137,4 +155,3 @@ def _forget_if_edited(sources: dict[str, str]) -> None:
         for name in modules:
             if cached := getattr(sys.modules.pop(name, None), "__cached__", None):
                 Path(cached).unlink(missing_ok=True)  # Python dates it only to the second
-    _imported.update(modules)

@@ -20,6 +20,7 @@ from opd_jax.data.tokenization import Tokenization
 from opd_jax.data.transcripts import recorded_episode, stretches, tokens_column
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.rollouts.sampler import Sampler
+from opd_jax.training.setup import set_up
 
 SHOP = f"{Path(__file__).with_name('environments.py')}:Shop"
 LOOKUP = f"{Path(__file__).with_name('environments.py')}:Lookup"
@@ -306,3 +307,25 @@ def test_a_broken_environment_is_named(in_lookup, tmp_path, code, message):
 def test_a_template_without_tools_is_refused(distill, tmp_path):
     with pytest.raises(opd_jax.UserError, match="chat template"):
         tiny.train("distill", tmp_path, distill | {"environment.name": LOOKUP})
+
+
+def test_the_columns_that_an_environment_reads_are_in_the_fingerprint(in_lookup, tmp_path):
+    other = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "Q", "secret": secret} for secret in "xyzxyy"])
+    ours, theirs = (
+        set_up(opd_jax.load_config("distill", tiny.SMALL | in_lookup | more)) for more in ({}, {"data.path": other})
+    )
+    assert ours.inputs != theirs.inputs
+
+
+def test_a_served_teacher_scores_many_turns_as_a_local_one(in_lookup, caller):
+    from servers import StandIn
+    from test_served import assert_same_steps
+
+    server = StandIn("vllm", caller / "model")
+    try:
+        settings = in_lookup | {"teacher.model": caller / "model", "loss.name": "sampled_reverse_kl"}
+        found, _ = assert_same_steps(settings, {"teacher.url": server.url}, steps=1)
+    finally:
+        server.shutdown()
+        server.server_close()
+    assert found["turns"] > 1.5

@@ -53,7 +53,7 @@ def wants_reward(tokens):
 
 
 def injected(learning_rate):
-    return optax.inject_hyperparams(optax.sgd)(learning_rate)
+    return optax.inject_hyperparams(optax.sgd)(0.5 * learning_rate)
 
 
 def noisy(lr, momentum=0.5):
@@ -148,7 +148,7 @@ def test_every_optimizer_resumes_bit_for_bit(distill, mine, tmp_path, name):
 
 def test_a_users_optimizer_follows_the_schedule(distill, mine):
     stepper = tiny.Stepper("distill", distill | {"optimizer.name": f"{mine}:injected", "optimizer.warmup_steps": 2})
-    for number, rate in ((1, 0.005), (2, 0.01)):
+    for number, rate in ((1, 0.0025), (2, 0.005)):
         before = jax.device_get(stepper.state.student.weights)
         before = {name: weight.copy() for name, weight in before.items()}
         norm = min(1, stepper(number)[0]["grad_norm"])

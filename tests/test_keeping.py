@@ -12,6 +12,7 @@ import tiny
 from test_commands import SHORT, opd
 
 import opd_jax
+from opd_jax import extensions
 from opd_jax.checkpoints import integrity
 from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.store import saved_steps
@@ -216,3 +217,45 @@ def test_the_wandb_id_belongs_to_the_run(distill, tmp_path, monkeypatch):
     tiny.train("distill", tmp_path / "run", settings)
     first, resumed, new = (call.kwargs["id"] for call in wandb.init.call_args_list)
     assert first == resumed != new
+
+
+def test_each_extension_gets_its_own_helpers_wherever_they_are(tmp_path):
+    for version in (1, 2):
+        (tmp_path / f"v{version}/lib").mkdir(parents=True)
+        (tmp_path / f"v{version}/namesake.py").write_text(f"VALUE = {version}")
+        (tmp_path / f"v{version}/own.py").write_text("import namesake\ndef f(): return namesake.VALUE")
+    loaded = [extensions.load(f"{tmp_path}/v{version}/own.py:f") for version in (1, 2, 1)]
+    assert [each.function() for each in loaded] == [1, 2, 1]
+    assert loaded[0] == loaded[2] and loaded[0].fingerprint != loaded[1].fingerprint
+
+    (tmp_path / "far.py").write_text(
+        f"import sys\nsys.path.append('{tmp_path}/v1/lib')\nimport afar\nf = lambda: afar.VALUE"
+    )
+    loaded = []
+    for value in (1, 1, 22):
+        (tmp_path / "v1/lib/afar.py").write_text(f"VALUE = {value}")
+        loaded.append(extensions.load(f"{tmp_path}/far.py:f"))
+    assert loaded[0] == loaded[1] != loaded[2]
+    assert loaded[2].function() == 22
+
+
+def test_samples_of_other_columns_or_stop_tokens_are_not_carried_on(prompts, tmp_path):
+    model, data, options = (
+        tiny.write_model(tmp_path / "m"),
+        shutil.copy(prompts, tmp_path / "d.jsonl"),
+        {"max_new_tokens": 8},
+    )
+    opd_jax.sample_to_file(model, data, tmp_path / "out.jsonl", dtype="float32", **options)
+    data.write_text(prompts.read_text().replace('"answer": "0"', '"answer": "1"'))
+    with pytest.raises(opd_jax.UserError, match="line 1 is not from"):
+        opd_jax.sample_to_file(model, data, tmp_path / "out.jsonl", dtype="float32", **options)
+    (model / "generation_config.json").write_text('{"eos_token_id": [10]}')
+    with pytest.raises(opd_jax.UserError, match="line 1 is not from"):
+        opd_jax.sample_to_file(model, prompts, tmp_path / "out.jsonl", dtype="float32", **options)
+
+
+def test_thinning_leaves_what_the_user_put_in_a_checkpoint(copied, distill):
+    (copied.path / "checkpoints/2/notes.txt").write_text("mine")
+    for steps in (5, 6):
+        tiny.train("distill", copied.path, distill | STRICT | {"steps": steps})
+    assert [file.name for file in (copied.path / "checkpoints/2").iterdir()] == ["notes.txt"]

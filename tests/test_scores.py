@@ -15,6 +15,8 @@ from opd_jax.checkpoints.store import saved_steps
 from opd_jax.checkpoints.usage import usage_of
 from opd_jax.config import Generation
 from opd_jax.evaluation.tasks import MATHS_SUFFIX, Task, headline
+from opd_jax.training.progress import Progress
+from opd_jax.training.setup import set_up
 
 
 def test_a_run_is_evaluated_and_sampled_as_it_was_trained(distill, prompts, tmp_path):
@@ -176,3 +178,13 @@ def test_a_loaded_model_gives_the_plain_models_logits(finished_run):
     np.testing.assert_allclose(forward([ids[::-1], ids])[1], expected, atol=1e-4)
     with pytest.raises(opd_jax.UserError, match="Give token ids"):
         forward("Hello?")
+
+
+def test_an_empty_prompt_under_eval_overrides_the_trainings_and_the_teachers_column_stays_hidden(teacher, tmp_path):
+    data = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "Q", "context": "SECRET", "answer": "A"}])
+    settings = {"student.model": teacher, "teacher.model": teacher, "data.path": data, "data.system_prompt": "S"}
+    settings |= {"teacher.context_column": "context", "eval.system_prompt": "", "eval.tasks": "qa,loss"}
+    config = opd_jax.load_config("distill", tiny.SMALL | settings | {"eval.data.qa": data, "eval.data.loss": data})
+    qa, loss = Progress(set_up(config), Run(tmp_path / "run")).tasks
+    prompts = qa.settings["rendered_prompt"], loss.chat.decode(loss.rows.episodes(0)[0].prompt)
+    assert prompts == ("<|im_start|>uQ<|im_end|>\n<|im_start|>a",) * 2

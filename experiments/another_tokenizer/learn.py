@@ -104,8 +104,8 @@ def main(folder: Path, overrides: dict[str, str]) -> None:
     distill = {
         **{"student.model": folder / "sft", "data.path": write_rows(folder / "train.jsonl", train)},
         **{"teacher.model": TEACHER, "teacher.system_prompt": "Answer in one short sentence."},
-        **{"steps": 80, "batch.prompts": 12, "batch.samples_per_prompt": 1, "sampling.max_new_tokens": 14},
-        **{"loss.name": "forward_kl", "optimizer.learning_rate": 3e-3, "optimizer.schedule": "linear"},
+        **{"steps": 40, "batch.prompts": 12, "batch.samples_per_prompt": 1, "sampling.max_new_tokens": 14},
+        **{"loss.name": "reverse_kl", "optimizer.learning_rate": 1e-3, "optimizer.schedule": "linear"},
         **{"eval.tasks": "kl", "eval.every": 40, "eval.samples": 2},
         "eval.data.kl": write_rows(folder / "test.jsonl", test),
         "eval.max_new_tokens": 24,

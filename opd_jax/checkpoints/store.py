@@ -66,14 +66,32 @@ def in_the_way(run: Path, steps: range) -> list[Path]:
 def clear_unfinished(run: Path) -> None:
     for folder in unfinished(run):
         say(f"Passing over {folder}, which was left half-written.")
-        remove_folder(folder)
+        if _ORBAX_TEMPORARY in folder.name:
+            remove_folder(folder)
+        else:
+            _remove_ours(folder)
 
 
 def remove(run: Path, step: int, keep_weights: bool) -> None:
     folder = run / "checkpoints" / str(step)
-    if not keep_weights:
-        (folder / "metadata" / "metadata").unlink()  # first, so that what a crash leaves is not whole
-    for item in ("optimizer", "teacher") if keep_weights else ("optimizer", "teacher", "weights", ""):
+    if keep_weights:
+        _remove_items(folder, ["optimizer", "teacher"])
+        return
+    (folder / "metadata" / "metadata").unlink()  # first, so that what a crash leaves is not whole
+    _remove_ours(folder)
+
+
+def _remove_ours(folder: Path) -> None:
+    """The user may have put more there, such as an export."""
+    _remove_items(folder, ["optimizer", "teacher", "weights", "metadata"])
+    for name in ("commit_success.txt", _ORBAX_MARK):
+        (folder / name).unlink(missing_ok=True)
+    if folder.exists() and not any(folder.iterdir()):
+        remove_folder(folder)
+
+
+def _remove_items(folder: Path, items: list[str]) -> None:
+    for item in items:
         if (folder / item).exists():
             remove_folder(folder / item)
 

@@ -3,21 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from opd_jax.config import Config, Generation, TasksInTraining
+from opd_jax.config import Config, Generation
 from opd_jax.errors import UserError
 
 Options = TypeVar("Options", bound=Generation)
 Usage = Mapping[str, Any]
-_OF_A_TASK = (
-    "system_prompt",
-    "prompt_suffix",
-    "temperature",
-    "top_p",
-    "max_new_tokens",
-    "samples",
-    "seed",
-    "max_turns",
-)
+_OF_A_TASK = [
+    *("system_prompt", "prompt_suffix", "column", "completion_column", "answer_column"),
+    *("temperature", "top_p", "max_new_tokens", "samples", "seed", "max_turns", "tool_timeout"),
+]
+_UNSET_IN_FORMAT_1 = {"max_new_tokens": 1024, "system_prompt": "", "prompt_suffix": ""}
 
 
 def usage_of(config: Config, longest_fixed_text: int) -> dict[str, Any]:
@@ -35,19 +30,18 @@ def usage_of(config: Config, longest_fixed_text: int) -> dict[str, Any]:
 
 
 def usage_in_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Its checkpoints do not say, and its config.json has a limit of 1,024 tokens where none was chosen."""
+    """Its checkpoints do not say, but its config.json does."""
     if not record:
         return {}
-    config = Config.read({key: value for key, value in record.items() if key in Config.model_fields})
-    if config.eval.max_new_tokens == Generation().max_new_tokens:
-        config = config.model_copy(update={"eval": TasksInTraining.read(record["eval"] | {"max_new_tokens": 0})})
+    chosen = {key: value for key, value in record["eval"].items() if _UNSET_IN_FORMAT_1.get(key) != value}
+    config = Config.read({key: value for key, value in record.items() if key in Config.model_fields} | {"eval": chosen})
     return usage_of(config, config.data.max_tokens)
 
 
 def as_trained(options: Options, usage: Usage, task: str = "", least_new_tokens: int = 0) -> Options:
     """Fills in what `options` leave unset. The limit is no lower than in training, nor than `least_new_tokens`."""
     of_task = usage.get("tasks", {}).get(task, {})
-    inherited = {key: value for key, value in {**usage, **of_task}.items() if value != ""}
+    inherited = {key: value for key, value in usage.items() if value != ""} | of_task
     limit = of_task.get("max_new_tokens") or max(least_new_tokens, Generation().max_new_tokens)
     inherited["max_new_tokens"] = max(limit, usage.get("max_new_tokens", 0))
     unset = type(options).model_fields.keys() - options.model_fields_set

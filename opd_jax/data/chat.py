@@ -74,6 +74,11 @@ class Chat:
         libraries = [version(name) for name in ("transformers", "tokenizers")]
         return hashlib.sha256(repr((self.tokenization, self.size, libraries)).encode()).hexdigest()
 
+    @functools.cached_property
+    def tokens_fingerprint(self) -> str:
+        """Of the vocabulary and the stop tokens."""
+        return checksum([sorted(self.tokenizer.get_vocab().items()), sorted(self.stop_ids)])
+
     def render(self, messages: Sequence[Message], reply_due: bool = True) -> str:
         """The text to show."""
         return self.render_guarded(messages, reply_due).replace(MARK, "")

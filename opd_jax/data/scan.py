@@ -46,6 +46,8 @@ class Reader:
     imitates: bool = False  # whether the rows' own replies are trained on
     reference: Callable[[Row, str], Any] | None = None  # a grader's
     grader_name: str = ""
+    whole_rows: bool = False  # every column counts, as for an environment
+    hidden: str = ""  # a column that the student must not see, besides the teacher's
     teacher_chat: Chat | None = None  # if the teacher has another tokenizer
 
     @property
@@ -55,10 +57,19 @@ class Reader:
         briefing = [self.teacher.system_prompt, self.teacher.context_column]
         briefing += [self.teacher_chat.identity] if self.teacher_chat else []
         grading = [bool(self.reference), self.grader_name]
-        return [settings, briefing, self.chat.identity, self.max_tokens, self.imitates, grading]
+        return [
+            settings,
+            briefing,
+            self.chat.identity,
+            self.max_tokens,
+            self.imitates,
+            grading,
+            self.whole_rows,
+            self.hidden,
+        ]
 
     def read(self, row: Row, completed: bool) -> Conversation:
-        return to_conversation(row, self.settings, completed, hidden=self.teacher.context_column)
+        return to_conversation(row, self.settings, completed, hidden=self.hidden or self.teacher.context_column)
 
     def whole_episodes(self, row: Row) -> list[Episode]:
         item = self.read(row, self.imitates)
@@ -122,7 +133,7 @@ class Scan:
             self._check_reply_column(item)
             prompt = reader.read(row, completed=False).prompt if len(item.messages) > 2 else item.prompt
             messages = item.messages if reader.imitates else prompt
-            values = {key: value for key, value in row.values.items() if key.lower() in used}
+            values = {key: value for key, value in row.values.items() if reader.whole_rows or key.lower() in used}
             if reader.reference:
                 values["reference"] = reader.reference(row, reader.settings.answer_column)
             briefed = for_teacher(reader.teacher, item.row, messages)

@@ -36,13 +36,14 @@ class HeldOutLoss:
         if holds_documents(source):
             self.rows = Documents(source, chat, context)
         else:
-            self.rows = Conversations(
-                Reader(source, Teacher(), chat, context, imitates=True, reference=None, grader_name="")
-            )
+            hidden = usage.get("teachers_column", "")
+            self.rows = Conversations(Reader(source, Teacher(), chat, context, imitates=True, hidden=hidden))
         for what, count in self.rows.counts.items():
             if count and ("cut" in what or "long" in what):
                 raise UserError(f"{data} does not fit the model's context of {context} tokens: {count} {what}.")
-        self.label = label_of("loss", self.rows.checksum, chat.template, dtype, model.architecture.rope)
+        self.label = label_of(
+            "loss", self.rows.checksum, chat.template, chat.tokens_fingerprint, dtype, model.architecture.rope
+        )
         self.longest = self.rows.longest_episode()
 
     def __call__(self, student: Model, teacher: object, name: str) -> dict[str, Any]:

@@ -45,7 +45,13 @@ class PreparedTask:
             teacher.check_room(self.generator.width + sampling.max_new_tokens)
         scorer = teacher and (teacher.identity, briefing.ema, checksum(map(self._teacher_messages, task.problems)))
         self.label = task.label(
-            sampling, chat.template, dtype, student.architecture.rope, scorer, agent and agent.identity
+            sampling,
+            chat.template,
+            chat.tokens_fingerprint,
+            dtype,
+            student.architecture.rope,
+            scorer,
+            agent and agent.identity,
         )
         self.settings = task.settings.model_dump() | sampling.model_dump() | {"dtype": dtype}
         self.settings |= {

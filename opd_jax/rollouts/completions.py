@@ -23,7 +23,7 @@ from opd_jax.data.conversations import (
     to_conversation,
     without_blanks,
 )
-from opd_jax.data.messages import Message, as_columns
+from opd_jax.data.messages import as_columns
 from opd_jax.data.rows import Row
 from opd_jax.data.transcripts import TOKENS_COLUMN, tokens_column
 from opd_jax.errors import UserError
@@ -100,16 +100,14 @@ class Completions:
         for what, count in self.counts.items():
             say(f"{data}: {count} {what}.")
         settings = options.model_dump(include={"samples", "seed", "temperature", "top_p", "dtype", "yarn_factor"})
-        settings |= options.changed("cache_dtype") | (
-            {"environment": agent.identity} if (agent := self.generator.agent) else {}
-        )
-        self.sampler_id = checksum(
-            [self.stored.identity, self.chat.template, self.generator.sampling.max_new_tokens, settings]
-        )
+        settings |= {"cache_dtype": options.cache_dtype, "limit": self.generator.sampling.max_new_tokens}
+        if self.generator.agent:
+            settings["environment"] = self.generator.agent.identity
+        self.sampler_id = checksum([self.stored.identity, self.chat.template, self.chat.tokens_fingerprint, settings])
         hosts.check_agreement({"the model with its settings": self.sampler_id, "the data": self._checksum()})
 
     def _checksum(self) -> str:
-        return checksum(item.prompt for item in self.conversations()) if jax.process_count() > 1 else ""
+        return checksum(map(_input_id, self.conversations())) if jax.process_count() > 1 else ""
 
     def conversations(self) -> Iterator[Conversation]:
         rows, hidden = given_rows(self.data, self.options), self.stored.usage.get("teachers_column", "")
@@ -127,9 +125,10 @@ class Completions:
             row = {key: value for key, value in item.row.values.items() if key.lower() not in replaced}
             row |= as_columns(messages) | {"finished": episode.finished}
             if transcript := episode.transcript:
-                row |= {"rollout": transcript.counts | {"reward": transcript.reward, "start": checksum(item.prompt)}}
+                row |= {"rollout": transcript.counts | {"reward": transcript.reward}}
                 row |= tokens_column(episode, messages, self.chat)
-            return row | {"sampling_flops": flops(model, Work.of([episode])), "sampler_id": self.sampler_id}
+            row["sampling_flops"] = flops(model, Work.of([episode]))
+            return row | {"sampler_id": self.sampler_id, "input_id": _input_id(item)}
 
         return self.generator(
             model, self.conversations(), lambda items, episodes: list(map(row, items, episodes)), done
@@ -137,7 +136,7 @@ class Completions:
 
     def written_to(self, path: Path) -> tuple[int, int]:
         """The rows and bytes of this job that `path` holds whole. Anything else there is refused."""
-        expected = (item.prompt for item in self.conversations() for _ in range(self.options.samples))
+        expected = (_input_id(item) for item in self.conversations() for _ in range(self.options.samples))
         rows = size = 0
         with path.open("rb") as file:
             for line in file:
@@ -145,7 +144,7 @@ class Completions:
                     break
                 try:
                     row = json.loads(line)
-                    ours = row["sampler_id"] == self.sampler_id and _began_with(row, next(expected, []))
+                    ours = row["sampler_id"] == self.sampler_id and row["input_id"] == next(expected, None)
                 except (ValueError, KeyError, TypeError):
                     ours = False
                 if not ours:
@@ -158,9 +157,6 @@ class Completions:
         return rows, size
 
 
-def _began_with(row: dict[str, Any], prompt: list[Message]) -> bool:
-    if "rollout" in row and TOKENS_COLUMN in row:  # its environment has added to the prompt
-        return row["rollout"]["start"] == checksum(prompt)
-    return {"messages": row["messages"][:-1]} | ({"tools": row["tools"]} if row.get("tools") else {}) == as_columns(
-        prompt
-    )
+def _input_id(item: Conversation) -> str:
+    """Of the whole row, since its other columns are copied, and an environment reads them."""
+    return checksum([item.prompt, item.row.values])

@@ -39,6 +39,7 @@ def _open(
         imitates=share < 1,
         reference=grader.reference if grader else None,
         grader_name=grader.name if grader else "",
+        whole_rows=bool(config.environment.name and share),
         teacher_chat=found.chat if found and found.aligner else None,
     )
     return Conversations(reader)

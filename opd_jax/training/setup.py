@@ -9,7 +9,6 @@ from opd_jax.config import Config
 from opd_jax.data.sources import Conversations, Documents
 from opd_jax.errors import UserError
 from opd_jax.evaluation.graders import Grader, find_grader
-from opd_jax.fingerprints import checksum
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
 from opd_jax.parallel.parts import my_part
@@ -75,7 +74,7 @@ def _fingerprints(config: Config, models: RunModels, sources: list[Conversations
         "student.model": models.student.fingerprint,
         "the config of student.model": models.student.config_fingerprint,
         "the chat template": chat.fingerprint,
-        "the tokenizer": checksum([sorted(chat.tokenizer.get_vocab().items()), chat.stop_ids]),
+        "the tokenizer": chat.tokens_fingerprint,
     }
     for index, (name, source, teacher) in enumerate(zip(config.sources, sources, models.teachers, strict=True)):
         inputs[f"source {index + 1} ({name})"] = source.checksum

@@ -53,13 +53,21 @@ def _apply(changing: Any, gradients: Weights, rate: float, ema: float, shell: Mo
     weights, moments, average = changing
     shapes = shell.shapes("float32")
     targets = optimizer.abstract_state({name: shapes[name] for name in weights})
-    if optax.tree.get_all_with_path(moments, "learning_rate"):  # optax.inject_hyperparams keeps its own copy
-        moments = optax.tree.set(moments, learning_rate=jnp.float32(rate))
+    moments = jax.tree.map(_at_this_rate, moments, optimizer(rate).init(weights), is_leaf=_keeps_hyperparameters)
     updates, moments = optimizer(rate).update(gradients, moments, weights)
     weights = shell.constrain(optax.apply_updates(weights, updates))
     if average:
         average = shell.constrain(optax.incremental_update(weights, average, 1 - ema))
     return weights, _like(moments, targets), average
+
+
+def _keeps_hyperparameters(node: Any) -> bool:
+    return hasattr(node, "hyperparams")
+
+
+def _at_this_rate(old: Any, fresh: Any) -> Any:
+    """`optax.inject_hyperparams` reads the rate from its state, where it would stay as it was at the start."""
+    return old._replace(hyperparams=fresh.hyperparams) if _keeps_hyperparameters(old) else old
 
 
 def _like(tree: Any, targets: Any) -> Any:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opd_jax.checkpoints.compatibility import check_context
 from opd_jax.config import EnvironmentChoice
 from opd_jax.data.batch import Episode, Ids
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation
 from opd_jax.data.messages import Message, Transcript, with_tools
+from opd_jax.errors import SharedError
 from opd_jax.models.model import Model
 from opd_jax.parallel import hosts
 from opd_jax.rollouts.agents.calls import CallFormat, MalformedCall
@@ -44,7 +44,12 @@ class Agent:
             added = _from_all_hosts(own, [instance.reset() for instance in own.values()])
             openings = [self._opening(start.prompt, added[index]) for index, start in enumerate(starts)]
             prompts, limit = self.chat.prompts(openings), sampler.settings.max_new_tokens
-            check_context(max(map(len, prompts)), limit, self.context)
+            for start, prompt in zip(starts, prompts, strict=True):
+                if len(prompt) + limit > self.context:
+                    raise SharedError(
+                        f"{start.row.where}: with the environment's text the prompt has {len(prompt)} tokens, and "
+                        f"{limit} more do not fit the model's context of {self.context}. Have reset return less."
+                    )
             dialogues = {index: Dialogue(self, own[index], prompts[index], limit) for index in own}
 
             def on_stop(index: int, completion: Ids) -> Any:
