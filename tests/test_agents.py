@@ -4,9 +4,12 @@ import json
 import threading
 from pathlib import Path
 
+import jax
 import numpy as np
+import plain
 import pytest
 import tiny
+from scipy.special import log_softmax
 from transformers import AutoTokenizer
 
 import opd_jax
@@ -317,10 +320,19 @@ def test_the_columns_that_an_environment_reads_are_in_the_fingerprint(in_lookup,
     assert ours.inputs != theirs.inputs
 
 
-def test_a_served_teacher_scores_many_turns_as_a_local_one(in_lookup, caller):
+def test_a_served_teacher_scores_many_turns_as_a_local_one(in_lookup, caller, monkeypatch):
     from servers import StandIn
     from test_served import assert_same_steps
 
+    def logprobs(weights, prompt, completion):  # the caller has one more token than the other tiny models
+        ids = [*prompt, *completion]
+        padded = np.pad(ids, (0, -len(ids) % 64))
+        return log_softmax(
+            np.asarray(logits(weights, padded))[len(prompt) - 1 : len(ids) - 1, : tiny.TOKENS + 1], axis=-1
+        )
+
+    logits = jax.jit(plain.logits)
+    monkeypatch.setattr(plain, "logprobs", logprobs)
     server = StandIn("vllm", caller / "model")
     try:
         settings = in_lookup | {"teacher.model": caller / "model", "loss.name": "sampled_reverse_kl"}
