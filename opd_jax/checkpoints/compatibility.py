@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opd_jax.checkpoints.resolve import StoredModel, resolve
-from opd_jax.checkpoints.stored import ServedModel
+from opd_jax.checkpoints.resolve import resolve
+from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.config import ChatFormat
 from opd_jax.data.chat import Chat
 from opd_jax.data.template import without_fixed_date

@@ -6,7 +6,7 @@ from typing import Self
 
 from jax.sharding import Mesh
 
-from opd_jax.checkpoints.resolve import StoredModel
+from opd_jax.checkpoints.stored import StoredModel
 from opd_jax.config import MeshShape
 from opd_jax.models.architecture import Lora
 from opd_jax.models.kernels import best_kernels

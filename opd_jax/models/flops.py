@@ -30,11 +30,21 @@ class Work(NamedTuple):
             outputs += episode.trained_tokens
         return cls(tokens, pairs, outputs, tuple(spans))
 
+    def repeated(self, times: int) -> "Work":
+        return Work(times * self.tokens, times * self.pairs, times * self.outputs, times * self.spans)
+
+    def plus(self, other: "Work") -> "Work":
+        return Work(
+            self.tokens + other.tokens, self.pairs + other.pairs, self.outputs + other.outputs, self.spans + other.spans
+        )
+
     def pairs_within(self, window: int) -> int:
         def beyond(count: int) -> int:
             """Pairs too far apart, among so many first tokens."""
             return max(0, count - window) * (max(0, count - window) + 1) // 2
 
+        if not window:
+            return self.pairs
         return self.pairs - sum(beyond(end) - beyond(first) for first, end in self.spans)
 
 

@@ -16,7 +16,7 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 class RemoteFile:
     """Has as much of `safetensors.safe_open`'s interface as reading a model needs."""
 
-    def __init__(self, file: Path):
+    def __init__(self, file: Any):
         size = int.from_bytes(_read(file, 0, 8), "little")
         if size > _MAX_HEADER_BYTES:
             raise ValueError("it has no safetensors header")

@@ -9,7 +9,8 @@ import jax
 
 from opd_jax.checkpoints.compatibility import check_context
 from opd_jax.checkpoints.load import Loader
-from opd_jax.checkpoints.resolve import StoredModel, resolve
+from opd_jax.checkpoints.resolve import resolve
+from opd_jax.checkpoints.stored import StoredModel
 from opd_jax.config import Generation, Inference, MeshShape, Sampling
 from opd_jax.console import progress_bar
 from opd_jax.data.batch import Episode

@@ -140,9 +140,9 @@ def _costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, shape: Me
         sampler = best_sampler(cast.student, config.sampling, demand, chip, free_bytes)
         passing["sampling"] = sampler.memory
 
-    sampled = _work(batch.samples_per_prompt, lengths.prompt, config.sampling.max_new_tokens, groups)
-    text = _work(1, 1, lengths.text - 1, batch.prompts - groups)
-    work = Work(*(ours + theirs for ours, theirs in zip(sampled, text, strict=True)))
+    group = _episodes(batch.samples_per_prompt, lengths.prompt, config.sampling.max_new_tokens)
+    sampled = Work.of(group).repeated(groups)
+    work = sampled.plus(Work.of(_episodes(1, 1, lengths.text - 1)).repeated(batch.prompts - groups))
     counts = {
         "sample": flops(cast.student, sampled),
         "score": max((flops(teacher, work) for teacher in cast.teachers), default=0),
@@ -166,9 +166,8 @@ def _costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, shape: Me
     return Costs(shape, sampler, micro_tokens, length, resident, passing, counts, times)
 
 
-def _work(samples: int, prompt: int, completion: int, groups: int) -> Work:
-    group = Work.of([Episode(np.zeros(prompt, int), np.zeros(completion, int), False)] * samples)
-    return Work(*(groups * count for count in group))
+def _episodes(samples: int, prompt: int, completion: int) -> list[Episode]:
+    return [Episode(np.zeros(prompt, int), np.zeros(completion, int), False)] * samples
 
 
 def _exchange_seconds(model: Model, length: int, chip: Chip) -> tuple[float, float]:

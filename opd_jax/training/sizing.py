@@ -7,7 +7,7 @@ import jax
 
 from opd_jax.checkpoints.compatibility import check_context, common_context
 from opd_jax.checkpoints.load import Loader
-from opd_jax.checkpoints.resolve import StoredModel
+from opd_jax.checkpoints.stored import StoredModel
 from opd_jax.config import Config
 from opd_jax.data.chat import Chat
 from opd_jax.data.sources import Conversations, Documents
