@@ -1,4 +1,4 @@
-"""A mixture of experts. Tokens are sorted by expert and multiplied in groups, so no token is dropped or padded."""
+"""A mixture of experts. Tokens are sorted by expert and multiplied in groups, so that none is dropped."""
 
 import functools
 
@@ -8,7 +8,9 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float32, Int
 
+from opd_jax.models.grouped_gpu import tile_for, tiled_product
 from opd_jax.models.layers import MLP, Blueprint, Hidden, Linear
+from opd_jax.parallel.devices import has_kernels, platform, round_up
 from opd_jax.parallel.mesh import local_partition, per_device
 from opd_jax.parallel.products import grouped_product
 
@@ -44,12 +46,32 @@ class MixtureOfExperts(nnx.Module):
         sliced_over = layouts["up_proj"]["weight"][1]
 
         def run(params: nnx.State, x: Hidden, shares: Routing, chosen: Int[Array, "rows length active"]) -> Hidden:
-            order = jnp.argsort(chosen.ravel())
-            counts = jnp.bincount(chosen.ravel(), length=self.sizes.total)
-            tokens = x.reshape(-1, x.shape[-1])[order // self.sizes.active]
-            outputs = nnx.merge(graph, params)(tokens, functools.partial(grouped_product, counts=counts))
-            mixed = (outputs[jnp.argsort(order)].reshape(*chosen.shape, -1) * shares[..., None]).sum(-2)
+            tile = tile_for(chosen.size, self.sizes.total) if uses_kernel() else 1
+            places, sources, counts = _sorted(chosen, self.sizes.total, tile)
+            multiply = functools.partial(tiled_product, tile=tile) if tile > 1 else grouped_product
+            tokens = x.reshape(-1, x.shape[-1]).at[sources].get(mode="fill", fill_value=0)
+            outputs = nnx.merge(graph, params)(tokens, functools.partial(multiply, counts=counts))
+            mixed = (outputs[places] * shares[..., None]).sum(-2)
             return (jax.lax.psum(mixed, sliced_over) if sliced_over else mixed).astype(x.dtype)
 
         rows = local_partition(("rows",), x.shape)
         return per_device(run, (layouts, rows, rows, rows), rows)(params, x, shares, chosen)
+
+
+def uses_kernel() -> bool:
+    """A TPU has grouped products of its own."""
+    return platform() == "gpu" and has_kernels()
+
+
+def _sorted(
+    chosen: Int[Array, "rows length active"], experts: int, tile: int
+) -> tuple[Int[Array, "rows length active"], Int[Array, " places"], Int[Array, " experts"]]:
+    """Each choice's place in the experts' runs, each place's token, and the runs' lengths, padded to whole tiles."""
+    flat = chosen.ravel()
+    order, counts = jnp.argsort(flat), jnp.bincount(flat, length=experts)
+    padding = -counts % tile
+    shift = (jnp.cumsum(padding) - padding)[flat[order]]
+    places = jnp.zeros_like(flat).at[order].set(jnp.arange(len(flat)) + shift, unique_indices=True)
+    tokens, size = jnp.arange(len(flat)) // chosen.shape[-1], round_up(len(flat) + experts * (tile - 1), tile)
+    sources = jnp.full(size, len(flat)).at[places].set(tokens, unique_indices=True)  # padding names no token
+    return places.reshape(chosen.shape), sources, counts + padding
