@@ -97,7 +97,7 @@ def _by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: st
             matrix = weights[expert, own_columns, summed].T if transposed else weights[expert, summed, own_columns]
             return total + _dot(x[rows, summed], matrix)
 
-        turns = jnp.where(expert < weights.shape[0], x.shape[1] // depth, 0)  # the last tiles have no expert
+        turns = (expert < weights.shape[0]).astype(jnp.int32) * (x.shape[1] // depth)  # the last tiles have no expert
         out[...] = jax.lax.fori_loop(0, turns, add, jnp.zeros((tile, columns))).astype(out.dtype)
 
     shape, block = jax.ShapeDtypeStruct((len(x), width), result), pallas.BlockSpec((tile, columns), lambda i, j: (i, j))
