@@ -102,6 +102,6 @@ def test_report_stands_alone_and_shows_markup_as_text(show, tmp_path):
     write_run(tmp_path / "runs" / "b", {"loss": [3, 2]})
     page = show(report(tmp_path / "runs", tmp_path / "elsewhere" / "out.html").read_text(encoding="utf-8"))
     assert page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)") == [1500]
-    assert MARKUP in page.locator("#settings").inner_text()
+    assert MARKUP in page.locator(".settings").inner_text()
     assert page.locator(".sample .text").all_inner_texts()[:2] == ["<b>Why?</b>", "<i>a at 1</i>"]
     assert page.locator("script").count() == 0

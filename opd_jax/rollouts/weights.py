@@ -32,9 +32,14 @@ def is_own_copy(model: Model) -> bool:
 def sampling_copy(model: Model, mesh: Mesh) -> Model:
     """Made once a call, so that nothing is gathered, converted or sliced for every token."""
     converted = model.constrain({name: to_storage(x.astype(model.dtype)) for name, x in model.weights.items()})
-    weights = {own: layer for name, x in converted.items() for own, layer in _layers(model, name, x)}
-    copy = abstract_copy(model, mesh)
-    return copy.with_weights(copy.constrain(weights))
+    copy, weights, done = abstract_copy(model, mesh), Weights(), Weights()
+    for name, stack in converted.items():
+        for own, layer in _layers(model, name, stack):
+            # A weight is gathered whole, then split anew. Unless each waits for the last, XLA gathers all at once.
+            layer, done = jax.lax.optimization_barrier((layer, done))
+            weights |= done
+            done = copy.constrain({own: layer})
+    return copy.with_weights(weights | done)
 
 
 def into_own_copy(model: Model) -> Model:
