@@ -163,21 +163,39 @@ steps.save({str(tmp_path / "two")!r})
         np.testing.assert_allclose(weight, expected[name], atol=1e-5, err_msg=name)
 
 
-def test_two_hosts_use_tools_like_one(launch, tmp_path):
+@pytest.fixture
+def with_tools(tmp_path):
     tiny.write_caller(tmp_path)
-    settings = {
+    return {
         "student.model": tmp_path / "run",
         "teacher.model": tmp_path / "model",
         "data.path": tmp_path / "prompts.jsonl",
-    }
-    settings |= {
         "environment.name": f"{Path(__file__).with_name('environments.py')}:Lookup",
         "reward.name": "environment",
+        "sampling.max_new_tokens": 24,
     }
-    settings |= LINEAR | {"sampling.max_new_tokens": 24, "optimizer.learning_rate": 0.05}
+
+
+def test_two_hosts_use_tools_like_one(launch, with_tools, tmp_path):
+    settings = with_tools | LINEAR | {"optimizer.learning_rate": 0.05}
     assert tiny.train("distill", tmp_path / "one", settings).metrics()[1]["tool_calls"] > 0.5
     assert statuses(launch(*training(tmp_path / "two", settings), devices=2, hosts=2)) == [0, 0]
     assert_runs_agree(tmp_path / "two", tmp_path / "one")
+
+
+def test_a_killed_run_with_tools_resumes_bit_for_bit(launch, with_tools, tmp_path):
+    settings = with_tools | {"steps": 16, "checkpoint.every": 2, "optimizer.learning_rate": 1e-4}
+    calm, run = tiny.train("distill", tmp_path / "calm", settings), Run(tmp_path / "killed")
+    processes = launch(*training(run.path, settings))
+    wait_for(lambda: run.last_step, processes)
+    processes[0].kill()
+    assert statuses(processes) == [-signal.SIGKILL]
+    assert run.last_step < 16
+
+    tiny.train("distill", run.path, settings)
+    assert calm.metrics()[-1]["tool_calls"] > 0.5
+    assert tiny.without_times(run.metrics()) == tiny.without_times(calm.metrics())
+    np.testing.assert_equal(tiny.weights_of(run.path), tiny.weights_of(calm.path))
 
 
 def test_two_hosts_sample_evaluate_and_export_like_one(launch, finished_run, prompts, tmp_path):
