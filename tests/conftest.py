@@ -24,6 +24,14 @@ def compilation_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(base / "cache")
 
 
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Every compiled kernel holds memory mappings, and XLA crashes at Linux's limit of 65,530 for a process."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def public_data():
     if "OPD_TEST_DATA" not in os.environ:

@@ -11,6 +11,7 @@ IMPOSSIBLE = -1e30
 _BLOCK = 128
 
 LogProbs = Float[Array, "*tokens vocab"]
+Buckets = Float[Array, "*tokens buckets"]  # log-probabilities of a few tokens, and of all the rest together
 PerToken = Float[Array, "*tokens"]
 
 
@@ -50,14 +51,14 @@ def top_k(p: LogProbs, k: int) -> tuple[Float[Array, "*tokens k"], Array]:
     return values.reshape(*p.shape[:-1], k), ids.reshape(*p.shape[:-1], k)
 
 
-def bucket(p: LogProbs, ids: Int[Array, "*tokens k"]) -> LogProbs:
+def bucket(p: LogProbs, ids: Int[Array, "*tokens k"]) -> Buckets:
     """Over these tokens, and one more outcome for all the rest. An id beyond the vocabulary is impossible."""
     kept = jnp.put_along_axis(jnp.zeros(p.shape, bool), ids, True, axis=-1, inplace=False, mode="drop")
     rest = jax.nn.logsumexp(jnp.where(kept, IMPOSSIBLE, p), axis=-1, keepdims=True)
     return jnp.concatenate([jnp.take_along_axis(p, ids, axis=-1, mode="fill", fill_value=IMPOSSIBLE), rest], axis=-1)
 
 
-def bucket_tail(student: LogProbs, teacher: LogProbs, k: int) -> tuple[LogProbs, LogProbs]:
+def bucket_tail(student: LogProbs, teacher: LogProbs, k: int) -> tuple[Buckets, Buckets]:
     """Both distributions over the teacher's k likeliest tokens, and one more outcome for all the rest."""
     _, ids = top_k(teacher, k)
     return bucket(student, ids), bucket(teacher, ids)
