@@ -50,7 +50,8 @@ def project(
     """x @ weight.T, with all three products, forward and backward, in `dtype`. Devices add their parts in `result`."""
     flat = x.reshape(-1, x.shape[-1])
     if on_cpu() and len(flat) <= 32:  # the CPU kernel repacks its right operand, so that should be the small one
-        return product("oi,ti->ot", weight, flat, dtype, result).T.reshape(*x.shape[:-1], -1)
+        swapped = product("oi,ti->ot", weight, flat, dtype, result)
+        return jax.lax.optimization_barrier(swapped).T.reshape(*x.shape[:-1], -1)  # or XLA swaps them back
     return product("ti,oi->to", flat, weight, dtype, result).reshape(*x.shape[:-1], -1)
 
 
