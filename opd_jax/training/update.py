@@ -86,9 +86,12 @@ def accumulate_gradients(
                 for values in to_sum
             )
         to_head, (to_hidden, statistics) = map_chunks(run_chunk, inputs, batch.mask)
-        (to_decoder,) = backward(to_hidden)
         gradients = gradients | {name: gradients[name] + value for name, value in student.constrain(to_head).items()}
-        return student.constrain(jax.tree.map(jnp.add, gradients, to_decoder)), statistics
+
+        # Each layer adds to the sum in place, so that the micro-batch's own gradient never exists whole.
+        sums = jax.tree.map(jax.new_ref, gradients)
+        backward.with_refs(sums)(to_hidden)
+        return student.constrain(jax.tree.map(jax.freeze, sums)), statistics
 
 
 def _statistics(ours: Given, tokens: Given) -> Statistics:
