@@ -12,6 +12,7 @@ from opd_jax.models.architecture import Lora
 from opd_jax.models.kernels import best_kernels
 from opd_jax.models.model import Model, Weights, add_adapter, is_adapter, merge_adapter
 from opd_jax.models.placement import mesh_for
+from opd_jax.parallel.storage import to_storage
 
 
 class Loader:
@@ -57,5 +58,6 @@ class Loader:
 
     def _on_frozen(self, base: StoredModel, stored: StoredModel) -> Model:
         if base.name not in self._frozen:
-            self._frozen[base.name] = self.merged(base, self.dtype).weights
+            weights = self.merged(base, self.dtype).weights  # popped, so that they are never there twice
+            self._frozen[base.name] = {name: to_storage(weights.pop(name)) for name in list(weights)}
         return self._empty(stored).with_weights(self._frozen[base.name])

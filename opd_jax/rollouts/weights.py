@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from opd_jax.models.model import Model, Weights
-from opd_jax.parallel.storage import storage_dtype, to_storage
+from opd_jax.parallel.storage import from_storage, storage_dtype, to_storage
 
 
 def abstract_copy(model: Model, mesh: Mesh) -> Model:
@@ -31,7 +31,7 @@ def is_own_copy(model: Model) -> bool:
 @functools.partial(jax.jit, static_argnames="mesh")
 def sampling_copy(model: Model, mesh: Mesh) -> Model:
     """Made once a call, so that nothing is gathered, converted or sliced for every token."""
-    converted = model.constrain({name: to_storage(x.astype(model.dtype)) for name, x in model.weights.items()})
+    converted = model.constrain({name: _stored(x, model.dtype) for name, x in model.weights.items()})
     copy, weights, done = abstract_copy(model, mesh), Weights(), Weights()
     for name, stack in converted.items():
         for own, layer in _layers(model, name, stack):
@@ -47,9 +47,13 @@ def into_own_copy(model: Model) -> Model:
     weights = Weights()
     while model.weights:
         name, weight = model.weights.popitem()
-        weights.update(_layers(model, name, to_storage(weight.astype(model.dtype))))
+        weights.update(_layers(model, name, _stored(weight, model.dtype)))
         jax.block_until_ready(weights)
     return abstract_copy(model, model.mesh).with_weights(weights)
+
+
+def _stored(weight: Array, dtype: str) -> Array:
+    return to_storage(from_storage(weight).astype(dtype))
 
 
 def _layers(model: Model, name: str, weight: Array) -> Iterator[tuple[str, Array]]:
