@@ -1,4 +1,7 @@
-"""opd_jax and TRL on the same work, each in a process of its own: full fine-tuning on the exact reverse KL."""
+"""opd_jax and TRL on the same work: full fine-tuning on the exact reverse KL.
+
+A machine's speed drifts, so the contenders take turns, each run in a process of its own.
+"""
 
 import argparse
 import json
@@ -31,7 +34,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompts", type=int, default=16 if gpu else 4)
     parser.add_argument("--samples", type=int, default=4)
     parser.add_argument("--new-tokens", type=int, default=1024 if gpu else 128)
-    parser.add_argument("--steps", type=int, default=3, help="the first is not counted as warm")
+    parser.add_argument("--steps", type=int, default=2, help="in each run; the first is not counted as warm")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each contender")
     parser.add_argument("--trl-micro-batch", type=int, default=8 if gpu else 0, help="sequences; 0 is the whole batch")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[::4] if gpu else CONTENDERS)
     parser.add_argument("--patience", type=float, default=900, help="seconds after which a contender is stopped")
@@ -55,7 +59,7 @@ def prepare(arguments: argparse.Namespace, folder: Path) -> dict:
     return work
 
 
-def measure(name: str, work: dict, folder: Path) -> dict:
+def run(name: str, work: dict, folder: Path) -> dict:
     script = Path(__file__).with_name("with_opd.py" if name == "opd_jax" else "with_trl.py")
     out = folder / f"{name}.json"
     try:
@@ -66,13 +70,31 @@ def measure(name: str, work: dict, folder: Path) -> dict:
         return {"failure": f"unfinished after {work['patience']:.0f} s"}
     if status.returncode:
         return {"failure": f"exit status {status.returncode}"}
-    result = read_json(out)
-    first, *warm = result.pop("steps")
-    mean = {key: statistics.mean(step[key] for step in warm) for key in first}
-    extra = first["step_seconds"] - mean["step_seconds"]
-    return (
-        result | mean | {"tokens_per_second": mean["tokens"] / mean["step_seconds"], "first_step_extra_seconds": extra}
-    )
+    return read_json(out)
+
+
+def take_turns(names: list[str], work: dict, folder: Path) -> dict[str, list[dict]]:
+    """Every other round goes backwards, so that a steady drift favours none."""
+    runs: dict[str, list[dict]] = {name: [] for name in names}
+    for number in range(work["rounds"]):
+        for name in reversed(names) if number % 2 else names:
+            if not any("failure" in earlier for earlier in runs[name]):
+                runs[name].append(run(name, work, folder))
+    return runs
+
+
+def summarise(runs: list[dict]) -> dict:
+    """Means over all warm steps, and the greatest memory."""
+    if "failure" in runs[-1]:
+        return runs[-1]
+    warm = [step for each in runs for step in each["steps"][1:]]
+    means = {key: statistics.mean(step.get(key, 0) for step in warm) for key in warm[0]}
+    means |= {key: statistics.mean(each[key] for each in runs) for key in runs[0] if key != "steps"}
+    return means | {
+        "peak_gb": max(each["peak_gb"] for each in runs),
+        "tokens_per_second": means["tokens"] / means["step_seconds"],
+        "each_step_seconds": [[step["step_seconds"] for step in each["steps"]] for each in runs],
+    }
 
 
 def show(results: dict[str, dict]) -> None:
@@ -110,10 +132,11 @@ def main() -> None:
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as scratch:
         work = prepare(arguments, Path(scratch))
-        results = {name: measure(name, work, Path(scratch)) for name in arguments.contenders}
+        runs = take_turns(list(arguments.contenders), work, Path(scratch))
+    results = {name: summarise(own) for name, own in runs.items()}
     show(results)
     if arguments.out:
-        sizes = {key: work[key] for key in ("prompts", "samples", "new_tokens", "steps")}
+        sizes = {key: work[key] for key in ("prompts", "samples", "new_tokens", "steps", "rounds")}
         write_json(arguments.out, {"work": sizes, "results": results})
 
 
