@@ -21,6 +21,7 @@ Tables = Int[Array, "slots table"]  # each sequence's pages, in order
 Lengths = Int[Array, " slots"]  # 0 for an idle slot
 Queries = Float[Array, "slots heads dim"]  # scaled already
 
+_PLAIN_PAGES_PER_TURN = 16
 _TPU_PAGES_PER_BLOCK = 4
 TABLE_MULTIPLE = _TPU_PAGES_PER_BLOCK
 _HIDDEN = -1e30
@@ -42,12 +43,8 @@ def pages_read(lengths: Array, page: int, kernel: str) -> Int[Array, ""]:
         return (-(-counts // _TPU_PAGES_PER_BLOCK)).sum() * _TPU_PAGES_PER_BLOCK
     if kernel == "gpu":
         return counts.sum()
-    group = _pages_at_a_time(page)
+    group = _PLAIN_PAGES_PER_TURN
     return -(-counts.sum() // group) * group
-
-
-def _pages_at_a_time(page: int) -> int:
-    return tiles().cached // page
 
 
 def _read(pages: Pages, ids: Int[Array, " count"], dtype: jnp.dtype) -> Float[Array, "count kv_heads page dim"]:
@@ -59,7 +56,7 @@ def _read(pages: Pages, ids: Int[Array, " count"], dtype: jnp.dtype) -> Float[Ar
 def _plain(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths, window: int = 0) -> Queries:
     """Goes through the live pages of all slots as one list, so that a long sequence costs the others nothing."""
     (kv_heads, _, page, dim), slots = keys.shape, len(queries)
-    group = _pages_at_a_time(page)
+    group = _PLAIN_PAGES_PER_TURN
     oldest = jnp.maximum(lengths - window, 0) if window else jnp.zeros_like(lengths)  # the first token that is seen
     counts = -(-lengths // page) - oldest // page
     ends = jnp.cumsum(counts)
@@ -76,7 +73,7 @@ def _plain(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths
         logits = jnp.einsum("nhqd,nhkd->nhqk", by_key_head[slot], _read(keys, ids, jnp.float32), precision="highest")
         logits = jnp.where(visible, logits, _HIDDEN)
         own_peak = jnp.ceil(logits.max(-1, keepdims=True))
-        weights = jnp.where(visible, jnp.exp2(logits - own_peak), 0)
+        weights = jnp.exp2(logits - own_peak)  # a page that is wholly hidden is rescaled to nothing
         weighted = jnp.einsum("nhqk,nhkd->nhqd", weights, _read(values, ids, jnp.float32), precision="highest")
 
         # Whole powers of two rescale without rounding, so no bit depends on where the list is cut.
@@ -143,7 +140,7 @@ def attend_chunk(
 ) -> Heads:
     """Consecutive tokens of one sequence. `queries` are scaled already."""
     kv_heads, _, page, dim = keys.shape
-    group = _pages_at_a_time(page)
+    group = tiles().cached // page
     folded = fold_heads(queries, kv_heads)
 
     def add_pages(turn: Array, running: RunningSoftmax) -> RunningSoftmax:

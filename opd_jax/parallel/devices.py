@@ -16,7 +16,7 @@ class Tiles(NamedTuple):
     micro_batch: int
     page: int  # of the sampler's cache
     prefill: int
-    cached: int  # read at a time by attention with no kernel
+    cached: int  # read at a time by prefill
     slots: int
 
 

@@ -51,7 +51,8 @@ def project(
     flat = x.reshape(-1, x.shape[-1])
     if on_cpu() and len(flat) <= 32:  # the CPU kernel repacks its right operand, so that should be the small one
         swapped = product("oi,ti->ot", weight, flat, dtype, result)
-        return jax.lax.optimization_barrier(swapped).T.reshape(*x.shape[:-1], -1)  # or XLA swaps them back
+        fence = jax.lax.optimization_barrier  # or XLA moves the transpose, into the product or past what follows
+        return fence(fence(swapped).T).reshape(*x.shape[:-1], -1)
     return product("ti,oi->to", flat, weight, dtype, result).reshape(*x.shape[:-1], -1)
 
 
