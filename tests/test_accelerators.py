@@ -24,9 +24,9 @@ from opd_jax.training.update import accumulate_gradients, zero_gradients
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["splash", "cudnn"])
+@pytest.mark.parametrize("kernel", ["splash", "triton"])
 def test_kernels_give_the_blockwise_gradients(student, teacher, kernel):
-    """Splash runs in Pallas's interpreter. For cuDNN, XLA's attention stands in behind the same call."""
+    """They run in Pallas's interpreter."""
     episodes = random_episodes(0, groups=2, longest=250)
     objective = Objective.of("sampled_reverse_kl", discount=0.5)
 

@@ -151,7 +151,7 @@ def test_fp8_blocks_are_widened(tmp_path):
     assert_scores_equal(narrow, open_model(out), transformers.AutoTokenizer.from_pretrained(out))
 
 
-@pytest.mark.parametrize("kernel", ["blockwise", "splash", "cudnn"])
+@pytest.mark.parametrize("kernel", ["blockwise", "splash", "triton"])
 def test_each_attention_has_the_windows_gradients(kernel):
     import jax
 
@@ -161,7 +161,9 @@ def test_each_attention_has_the_windows_gradients(kernel):
     arrays = [np.random.default_rng(heads).normal(size=(1, 384, heads, 16)).astype(np.float32) for heads in (4, 2, 2)]
     arrays[2] = arrays[2][..., ::-1]
     segments, positions = jnp.zeros((1, 384), int), jnp.arange(384)[None]
-    rows = PackedRows.of(segments, segments - 1) if kernel == "blockwise" else KernelRows(segments, kernel)
+    rows = (
+        PackedRows.of(segments, segments - 1) if kernel == "blockwise" else KernelRows(segments, segments - 1, kernel)
+    )
     behind = positions.T - positions
 
     def gradients(attend):

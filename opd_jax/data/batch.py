@@ -23,7 +23,7 @@ from opd_jax.parallel.devices import round_up, tiles
 
 Ids = Int[np.ndarray, " _tokens"]
 PerPosition = Shaped[Any, "rows length"]  # NumPy on the host, JAX on the device
-Layout = Literal["shared", "packed", "single"]  # prompts shared; whole episodes side by side; one in each row
+Layout = Literal["shared", "packed"]  # prompts shared, or whole episodes side by side
 Arrays = TypeVar("Arrays")  # a pytree
 
 
@@ -117,13 +117,10 @@ def pack(
 
 def _plan_rows(episodes: Sequence[Episode], length: int, layout: Layout) -> list[list[list[int]]]:
     """First fit, longest first. Returns, for each row, its groups of episodes that share a prompt."""
-    if layout == "single":
-        return [[[index]] for index in range(len(episodes))]
     by_prompt = defaultdict(list)
     for index in sorted(range(len(episodes)), key=lambda index: -len(episodes[index].completion)):
-        by_prompt[
-            tuple(prompt.tobytes() for prompt in episodes[index].prompts) if layout == "shared" else index
-        ].append(index)
+        prompts = tuple(prompt.tobytes() for prompt in episodes[index].prompts)
+        by_prompt[prompts if layout == "shared" else index].append(index)
 
     free = np.full(len(episodes), length)
     plan: dict[int, list[list[int]]] = defaultdict(list)

@@ -25,7 +25,7 @@ def hidden_states(model: Model, inputs: Inputs, remat: bool = False) -> Hidden:
     if model.attention == "blockwise":
         rows = PackedRows.of(inputs.segments, inputs.prefixes)
     else:
-        rows = KernelRows(inputs.segments, model.attention)
+        rows = KernelRows(inputs.segments, inputs.prefixes, model.attention)
     return model.decoder(inputs.tokens, inputs.positions, rows, remat)
 
 

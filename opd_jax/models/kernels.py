@@ -1,4 +1,4 @@
-"""The accelerators' own attention kernels: Splash on TPU and cuDNN on GPU. Neither can share a prompt."""
+"""Attention over packed rows by a kernel: Splash on TPU and Triton on GPU. Both skip the blocks that nothing sees."""
 
 import functools
 import math
@@ -8,16 +8,17 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from opd_jax.models.architecture import Architecture
+from opd_jax.models.attention_gpu import WIDEST_HEAD, Row, flash_attention
 from opd_jax.models.layers import COSTLY, Heads, KeyHeads, Memoryless, Positions
+from opd_jax.models.spans import Spans
 from opd_jax.parallel.devices import has_kernels, platform, tiles
 from opd_jax.parallel.mesh import local_partition, per_device
 
-Segments = Int[Array, "rows length"]
+Ids = Int[Array, " length"]
 _TPU_LANES = 128
 
 
@@ -27,48 +28,57 @@ def best_kernels(architectures: Sequence[Architecture], dtype: str, attention: s
         return "blockwise", "plain"
     if platform() == "tpu":
         return "splash", "tpu"
-    cudnn_takes = all(spec.head_dim <= 128 and spec.head_dim % 8 == 0 for spec in architectures)
-    return "cudnn" if cudnn_takes else "blockwise", "gpu"
+    return "triton" if all(spec.head_dim <= WIDEST_HEAD for spec in architectures) else "blockwise", "gpu"
 
 
-def _splash(queries: Heads, keys: KeyHeads, values: KeyHeads, segments: Segments, window: int) -> Heads:
-    """Packed rows. Off the TPU, it runs in Pallas's interpreter."""
-    _, length, heads, dim = queries.shape
+def _splash(queries: Row, keys: Row, values: Row, segments: Ids, prefixes: Ids, window: int) -> Row:
+    """It cannot share a prompt. Off the TPU, it runs in Pallas's interpreter."""
+    length, heads, dim = queries.shape
+    block = math.gcd(length, tiles().attention)
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
-    blocks = dict.fromkeys((f"block_{name}" for name in names), math.gcd(length, tiles().attention))
     mask = splash.LocalMask((length, length), (window - 1, 0), 0) if window else splash.CausalMask((length, length))
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(**blocks),  # type: ignore[arg-type]
+        block_sizes=splash.BlockSizes(**{f"block_{name}": block for name in names}),  # type: ignore[arg-type]
         residual_checkpoint_name=COSTLY,
         interpret=platform() != "tpu",
     )
-    padding = ((0, 0), (0, 0), (0, 0), (0, -dim % _TPU_LANES))
+    # Splash's own way to skip blocks at run time takes a mask of length x length, which is gigabytes for long rows.
+    needed, _ = Spans.of(segments, prefixes, window).blocks(block, block)
+    kernel.fwd_mask_info = _narrowed(kernel.fwd_mask_info, needed, axis=2)
+    kernel.dq_mask_info = _narrowed(kernel.dq_mask_info, needed, axis=2)
+    kernel.dkv_mask_info = _narrowed(kernel.dkv_mask_info, needed, axis=1)
+
+    padding = ((0, 0), (0, 0), (0, -dim % _TPU_LANES))
     scaled = (queries.astype(jnp.float32) * dim**-0.5).astype(queries.dtype)
-    arrays = (jnp.pad(x.swapaxes(1, 2), padding) for x in (scaled, keys, values))
-    return jax.vmap(kernel)(*arrays, splash.SegmentIds(segments, segments))[..., :dim].swapaxes(1, 2)
+    arrays = (jnp.pad(x.swapaxes(0, 1), padding) for x in (scaled, keys, values))
+    return kernel(*arrays, splash.SegmentIds(segments, segments))[..., :dim].swapaxes(0, 1)
 
 
-def _cudnn(queries: Heads, keys: KeyHeads, values: KeyHeads, segments: Segments, window: int) -> Heads:
-    """One sequence in each row. Rolled so that all its padding comes last, it needs only the causal mask."""
-    first, roll = jnp.argmax(segments >= 0, axis=1), jax.vmap(functools.partial(jnp.roll, axis=0))
-    implementation = "cudnn" if platform() == "gpu" else "xla"
-    rolled = (roll(x, -first) for x in (queries, keys, values))
-    options: dict[str, Any] = {
-        "implementation": implementation,
-        "local_window_size": (window - 1, 0) if window else None,
-    }
-    attended = jax.nn.dot_product_attention(*rolled, is_causal=True, **options)  # type: ignore[call-overload]
-    return checkpoint_name(roll(attended, first), COSTLY)
+def _narrowed(tables: Any, needed: Bool[Array, "queries keys"], axis: int) -> Any:
+    """Splash's tables, of heads x query blocks x key blocks, with only the needed blocks left. It walks along `axis`.
+
+    `block_mask` says whether a step computes, and `data_next` which block it fetches.
+    """
+    fetched = tables.data_next.astype(jnp.int32)
+    runs = (tables.block_mask > 0) & jnp.take_along_axis(needed[None], fetched, axis)
+    first = needed[None].argmax(axis, keepdims=True)
+    fetched = jax.lax.cummax(jnp.where(runs, fetched, first), axis)  # an idle step keeps the block that is there
+    return tables._replace(block_mask=tables.block_mask * runs, data_next=fetched.astype(tables.data_next.dtype))
 
 
-KERNELS: dict[str, Callable[..., Heads]] = {"splash": _splash, "cudnn": _cudnn}
+def _triton(queries: Row, keys: Row, values: Row, segments: Ids, prefixes: Ids, window: int) -> Row:
+    return flash_attention(queries, keys, values, Spans.of(segments, prefixes, window))
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["segments"], meta_fields=["kernel"])
+KERNELS: dict[str, Callable[..., Row]] = {"splash": _splash, "triton": _triton}
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["segments", "prefixes"], meta_fields=["kernel"])
 @dataclass(frozen=True)
 class KernelRows(Memoryless):
-    segments: Segments
+    segments: Int[Array, "rows length"]
+    prefixes: Int[Array, "rows length"]
     kernel: str
 
     def attend(
@@ -77,6 +87,7 @@ class KernelRows(Memoryless):
         layout = local_partition(("rows", None, "heads"), queries.shape)
         if layout != local_partition(("rows", None, "heads"), keys.shape):  # fewer key heads than devices
             keys, values = (jnp.repeat(x, queries.shape[2] // x.shape[2], axis=2) for x in (keys, values))
-        layouts = (layout, layout, layout, local_partition(("rows",), self.segments.shape))
-        kernel = functools.partial(KERNELS[self.kernel], window=window if window < queries.shape[1] else 0)
-        return per_device(kernel, layouts, layout)(queries, keys, values, self.segments), self
+        by_row = local_partition(("rows",), self.segments.shape)
+        kernel = jax.vmap(functools.partial(KERNELS[self.kernel], window=window if window < queries.shape[1] else 0))
+        on_each_device = per_device(kernel, (layout, layout, layout, by_row, by_row), layout)
+        return on_each_device(queries, keys, values, self.segments, self.prefixes), self

@@ -1,6 +1,6 @@
 """`opd plan --compile`: XLA's own compiler for some chips, on a machine that need not have them.
 
-It runs in a process of its own, which opens no accelerator and whose patches and traces reach nothing else.
+It runs in a process of its own, which opens no accelerator and whose traces reach nothing else.
 """
 
 import json
@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -53,15 +52,15 @@ def compiled_bytes(config: Config, roles: Roles, costs: Costs, kind: str, chips:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int, attention: str = "") -> dict[str, int]:
+def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -> dict[str, int]:
     """Each program's own arguments, results and temporaries, plus the resident arrays that it is not handed."""
     resident = sum(costs.resident.values())
     with absent_devices(kind, chips) as devices:
         mesh = make_mesh(costs.mesh.data, costs.mesh.fsdp, costs.mesh.tensor, devices)
-        cast = abstract_cast(config.model_copy(update={"attention": attention or config.attention}), roles, mesh)
+        cast = abstract_cast(config, roles, mesh)
         phases = {"updating": updating_programs(config, cast, costs.row_length)}
         if costs.sampler:
-            phases["sampling"] = sampling_programs(config, abstract_cast(config, roles, mesh), costs.sampler.shape)
+            phases["sampling"] = sampling_programs(config, cast, costs.sampler.shape)
         teacher = cast.largest_teacher
         handed = {
             "copy": device_bytes_of(cast.student),
@@ -93,15 +92,7 @@ def absent_devices(kind: str, chips: int) -> Iterator[Sequence[Any]]:
     node = CHIPS[kind].node
     nodes = f"{divide_up(chips, node)}x1x{min(chips, node)}"
     devices = topologies.get_topology_desc(platform="cuda", target_config=_describe_gpu(kind), topology=nodes).devices
-    capability = _GPUS[kind][0]
-    # Before it emits cuDNN's attention, JAX asks the GPU that is not here.
-    answers = mock.patch.multiple(
-        "jax._src.cudnn.fused_attention_stablehlo",
-        check_cudnn_version=lambda: 91000,
-        check_compute_capability=lambda least: capability >= float(least),
-        is_cuda_compute_capability_equal=lambda other: capability == float(other),
-    )
-    with assuming("gpu"), answers, jax.default_device(devices[0]):
+    with assuming("gpu"), jax.default_device(devices[0]):
         yield devices
 
 
@@ -147,14 +138,7 @@ def _describe_gpu(kind: str) -> str:
 
 def main() -> None:
     config, roles, costs, kind, chips = pickle.load(sys.stdin.buffer)
-    try:
-        measured = measure(config, roles, costs, kind, chips)
-    except jax.errors.JaxRuntimeError as error:
-        if "cuDNN" not in str(error):
-            raise
-        # Some releases of XLA build cuDNN's attention only on a GPU. The blockwise form's memory is as linear.
-        measured = measure(config, roles, costs, kind, chips, attention="blockwise")
-    print(json.dumps(measured))
+    print(json.dumps(measure(config, roles, costs, kind, chips)))
 
 
 if __name__ == "__main__":

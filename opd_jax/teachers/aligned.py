@@ -92,7 +92,7 @@ class AlignedTeacher:
     def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, AlignedScores]]:
         alignments = hosts.together(lambda: self._alignments.results(episodes))
         for batch in feed([replace(episode, teacher_prompt=None) for episode in episodes], [self.model]):
-            inputs, columns = self._rows(batch.on_host, [alignments[index] for index in batch.indices])
+            inputs, columns = self._rows(batch.on_host, alignments)
             scored = batch.on_host.mask & (columns != NONE)
             if self.reads_targets:
                 scored &= self.aligner.is_shared(batch.on_host.targets)

@@ -50,7 +50,7 @@ class ServedTeacher:
         replies = hosts.together(lambda: self._requests.results(episodes))
         part, empty = my_part(self.mesh), blank_list(0, self.top_k, self.vocabulary)
         for batch in feed(episodes, []):
-            listed = spread(batch.on_host, [replies[index] for index in batch.indices], empty)
+            listed = spread(batch.on_host, replies, empty)
             if part.parts < jax.process_count():  # hosts that hold the same rows must agree to the last digit
                 everyones = multihost_utils.process_allgather(listed)
                 listed = Listed(*(values[part.speakers[part.number]] for values in everyones))

@@ -1,0 +1,64 @@
+"""Builds a decoder's two passes over rows of 16,384 tokens for absent chips, and counts the kernels in JSON."""
+
+import json
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+
+from opd_jax.data.batch import Inputs
+from opd_jax.models.architecture import normalise_config, read_architecture
+from opd_jax.models.head import hidden_states
+from opd_jax.models.kernels import best_kernels
+from opd_jax.models.model import Model
+from opd_jax.parallel.devices import assuming
+from opd_jax.parallel.mesh import make_mesh, on_mesh, sharding
+from opd_jax.studies.compiler import absent_devices
+
+SHAPE = (2, 16384)
+GEMMA3 = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262208,
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+
+
+def traced(devices):
+    spec = read_architecture(normalise_config(GEMMA3))
+    mesh = make_mesh(data=2, tensor=2, devices=devices)
+    model = Model({}, spec, None, "bfloat16", mesh, *best_kernels([spec], "bfloat16"))
+    ids = jax.ShapeDtypeStruct(SHAPE, jnp.int32, sharding=sharding(mesh, ("rows",), SHAPE))
+
+    def total(weights, inputs):
+        with on_mesh(mesh):
+            return hidden_states(model.with_weights(weights), inputs).sum()
+
+    return jax.jit(jax.grad(total)).trace(model.shapes("float32"), Inputs(ids, ids, ids, ids))
+
+
+def for_gpu(kind):
+    with absent_devices(kind, 4) as devices:
+        text = traced(devices).lower().compile().as_text()
+    return {
+        "kernels": len(re.findall(r"custom-call\(.*attention_(?:forward|to_queries|to_keys)", text)),
+        "open_loops": sum(" while(" in line and "known_trip_count" not in line for line in text.splitlines()),
+    }
+
+
+def for_tpu():
+    jax.config.update("jax_num_cpu_devices", 4)
+    with assuming("tpu"):
+        text = traced(jax.devices()).lower(lowering_platforms=("tpu",)).as_text()
+    return {"kernels": text.count("@tpu_custom_call")}
+
+
+if __name__ == "__main__":
+    print(json.dumps(for_tpu() if sys.argv[1] == "tpu" else for_gpu(sys.argv[1])))
