@@ -33,7 +33,8 @@ def test_kernels_give_the_blockwise_gradients(student, teacher, kernel):
     def gradients(attention):
         ours, theirs = (tiny.load(model).replace(attention=attention) for model in (student, teacher))
         total = zero_gradients(ours)
-        for batch, *_ in micro_batches(episodes, [ours, theirs], 512, 512, [0.01] * len(episodes)):
+        for each in micro_batches(episodes, [ours, theirs], 512, 512, [0.01] * len(episodes)):
+            batch = each.on_devices
             scores = score_batch(theirs, batch)
             total, _ = accumulate_gradients(total, ours, batch, scores, objective, VOCABULARY)
         return total

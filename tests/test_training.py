@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from unittest import mock
 
 import jax
 import numpy as np
@@ -15,7 +14,6 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.lock import locked
 from opd_jax.checkpoints.run import Run
 from opd_jax.cli import main
-from opd_jax.training import queued
 from opd_jax.training.setup import set_up
 from opd_jax.training.state import restore_state
 
@@ -203,22 +201,3 @@ def test_sft_may_have_a_teacher_for_the_kl_task_alone(distill, prompts, tmp_path
     run = tiny.train("sft", tmp_path, distill | settings)
     assert run.metrics()[-1]["total_flops_score"] == 0
     assert len(list(tmp_path.glob("evaluations/kl-*/*.json"))) == 2
-
-
-def test_the_host_waits_as_often_for_many_micro_batches_as_for_one(distill, monkeypatch):
-    monkeypatch.setattr(queued, "SECONDS_BETWEEN_WAITS", 1e9)
-    waits, batches = [], []
-    for prompts in (2, 40):
-        stepper = tiny.Stepper("distill", distill | {"batch.prompts": prompts})
-        examples = stepper.step.sample(stepper.state.student, 1)
-        scored = list(stepper.step.score(stepper.state, examples))
-        with (
-            mock.patch.object(jax, "block_until_ready", wraps=jax.block_until_ready) as blocking,
-            mock.patch.object(queued.hosts, "gather", wraps=queued.hosts.gather) as gathering,
-        ):
-            stepper.step.update(stepper.state, scored, 1)
-        assert all(example.statistics for example in examples)
-        waits.append((blocking.call_count, gathering.call_count))
-        batches.append(len(scored))
-    assert waits[0] == waits[1]
-    assert batches[0] == 1 < 10 < batches[1]

@@ -47,6 +47,24 @@ def shard_rows(tree: Value, mesh: Mesh) -> Value:
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(rows, x, (len(x) * parts, *x.shape[1:])), tree)
 
 
+def shard_agreed_rows(tree: Value, mesh: Mesh) -> Value:
+    """As `shard_rows`, if hosts with the same rows may differ in the last digit. The first one's are kept."""
+    parts, tensor = my_part(mesh).parts, mesh.shape["tensor"]
+    if parts == jax.process_count():
+        return shard_rows(tree, mesh)
+    rows, versions = (NamedSharding(mesh, PartitionSpec(*lead, ROW_AXES)) for lead in ((), ("tensor",)))
+
+    def place(x: np.ndarray) -> jax.Array:
+        # The tensor axis spans hosts, so each host has one row shard.
+        return jax.make_array_from_callback((tensor, len(x) * parts, *x.shape[1:]), versions, lambda _: x[None])
+
+    return jax.jit(_first_version, out_shardings=rows)(jax.tree.map(place, tree))
+
+
+def _first_version(tree: Value) -> Value:
+    return jax.tree.map(lambda x: x[0], tree)
+
+
 def local_rows(tree: Value) -> Value:
     """The inverse of `shard_rows`."""
 

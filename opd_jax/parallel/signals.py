@@ -5,8 +5,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
 from opd_jax.errors import Interrupted
-from opd_jax.parallel.hosts import gather
 
 _signals: list[list[int]] = []  # those received, inside each `deferring_signals`
 _at_once = threading.Event()
@@ -35,10 +39,29 @@ def deferring_signals() -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
+class Poll:
+    """Asks all hosts for their signals. The question queues on the devices, and the host goes on until it reads it."""
+
+    def __init__(self) -> None:
+        self._answer: jax.Array | None = None
+        if _signals and jax.process_count() > 1:
+            each_device = NamedSharding(Mesh(np.array(jax.devices()), "devices"), PartitionSpec("devices"))
+            own = np.full(jax.local_device_count(), _received(), np.int32)
+            self._answer = jnp.max(jax.make_array_from_process_local_data(each_device, own, (jax.device_count(),)))
+
+    def stop_if_signalled(self) -> None:
+        number = _received() if self._answer is None else int(self._answer)
+        if number:
+            raise Interrupted(number)
+
+
 def stop_if_signalled() -> None:
     """Raises on all hosts together if any has been told to stop."""
-    if _signals and (number := max(gather(max(_signals[-1], default=0)))):
-        raise Interrupted(number)
+    Poll().stop_if_signalled()
+
+
+def _received() -> int:
+    return max(_signals[-1], default=0) if _signals else 0
 
 
 @contextmanager

@@ -91,8 +91,12 @@ class AlignedTeacher:
 
     def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, AlignedScores]]:
         alignments = hosts.together(lambda: self._alignments.results(episodes))
-        for batch in feed([replace(episode, teacher_prompt=None) for episode in episodes], [self.model]):
-            inputs, columns = self._rows(batch.on_host, alignments)
+        batches = feed([replace(episode, teacher_prompt=None) for episode in episodes], [self.model])
+        rows = [self._rows(batch.on_host, alignments) for batch in batches]
+        # Once for all micro-batches, as it waits for the devices.
+        widths = np.max(hosts.gather([int((inputs.segments >= 0).sum(1).max()) for inputs, _ in rows]), axis=0)
+        for batch, (inputs, columns), used in zip(batches, rows, widths.tolist(), strict=True):
+            inputs = _resized(inputs, used, columns.shape[1])
             scored = batch.on_host.mask & (columns != NONE)
             if self.reads_targets:
                 scored &= self.aligner.is_shared(batch.on_host.targets)
@@ -117,14 +121,17 @@ class AlignedTeacher:
                 first = np.argmax(theirs.episodes[0] == number)
                 columns[index] = np.where(columns[index] == NONE, NONE, first + columns[index]).astype(np.int32)
         inputs = Inputs(*map(np.concatenate, zip(*packed, strict=True)))
+        return inputs, spread(batch, columns, np.zeros(0, np.int32))
 
-        # Its rows grow by quarters, so that only its forward pass is compiled again, and only a few times.
-        used = max(hosts.gather(int((inputs.segments >= 0).sum(1).max())))
-        width = length + round_up(max(0, used - length), round_up(length // 4, tiles().attention))
-        resized = empty_batch(len(members), width).inputs
-        for new, old in zip(resized, inputs, strict=True):
-            new[:, : min(width, ample)] = old[:, :width]
-        return resized, spread(batch, columns, np.zeros(0, np.int32))
+
+def _resized(inputs: Inputs, used: int, length: int) -> Inputs:
+    """The teacher's rows grow by quarters, so that only its forward pass is compiled again, and only a few times."""
+    rows, ample = inputs.tokens.shape
+    width = length + round_up(max(0, used - length), round_up(length // 4, tiles().attention))
+    resized = empty_batch(rows, width).inputs
+    for new, old in zip(resized, inputs, strict=True):
+        new[:, : min(width, ample)] = old[:, :width]
+    return resized
 
 
 @jax.jit

@@ -1,7 +1,7 @@
 """Student against teacher, token by token, without training."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def compare(
     Calls whose episodes are no longer than `length` share a compiled program.
     """
 
-    def feed(episodes: Sequence[Episode], others: Sequence[Model]) -> Iterator[MicroBatch]:
+    def feed(episodes: Sequence[Episode], others: Sequence[Model]) -> list[MicroBatch]:
         return micro_batches(episodes, [student, *others], length)
 
     scorer = LocalTeacher(teacher) if isinstance(teacher, Model) else teacher

@@ -14,7 +14,7 @@ from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
 
 # Packs episodes into micro-batches that the student, and these other models, can read.
-Feed = Callable[[Sequence[Episode], Sequence[Model]], Iterator[MicroBatch]]
+Feed = Callable[[Sequence[Episode], Sequence[Model]], list[MicroBatch]]
 ALTERNATIVES = 5
 
 

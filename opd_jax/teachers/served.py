@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jaxtyping import Array, Int
 
 from opd_jax.data.batch import Episode, spread
@@ -17,7 +16,7 @@ from opd_jax.objectives.objective import Supply
 from opd_jax.objectives.tokens import Given, Listed
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel import hosts
-from opd_jax.parallel.parts import my_part, shard_rows
+from opd_jax.parallel.parts import shard_agreed_rows
 from opd_jax.teachers.ahead import Ahead
 from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
 from opd_jax.teachers.servers import Entry, Server
@@ -48,13 +47,10 @@ class ServedTeacher:
 
     def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, ListedScores]]:
         replies = hosts.together(lambda: self._requests.results(episodes))
-        part, empty = my_part(self.mesh), blank_list(0, self.top_k, self.vocabulary)
+        empty = blank_list(0, self.top_k, self.vocabulary)
         for batch in feed(episodes, []):
             listed = spread(batch.on_host, replies, empty)
-            if part.parts < jax.process_count():  # hosts that hold the same rows must agree to the last digit
-                everyones = multihost_utils.process_allgather(listed)
-                listed = Listed(*(values[part.speakers[part.number]] for values in everyones))
-            yield batch, ListedScores(shard_rows(listed, self.mesh))
+            yield batch, ListedScores(shard_agreed_rows(listed, self.mesh))
 
     def flops(self, episodes: Sequence[Episode]) -> int:
         """None on these devices."""

@@ -85,7 +85,7 @@ class Step:
         tokens, sequences = np.sum(self.part.gather([sum(counts), len(counts)]), axis=0).tolist()
         teachers = self.teachers_at(state)
 
-        def feed(episodes: Sequence[Episode], others: Sequence[Model]) -> Iterator[MicroBatch]:
+        def feed(episodes: Sequence[Episode], others: Sequence[Model]) -> list[MicroBatch]:
             weights = loss_weights(episodes, self.config.loss.normalise, tokens, sequences)
             models = [state.student, *others]
             return micro_batches(episodes, models, self.sizing.longest, self.sizing.micro_tokens, weights)
