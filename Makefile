@@ -23,9 +23,13 @@ bench: $(VENV)/.installed-reference
 	$(BIN)/python experiments/benchmark/compare.py $(ARGS)
 
 # It needs no hub, data or PyTorch. With PY=python3 it uses that interpreter's packages, and installs nothing.
+bench-gpu: MODEL = 8B
+bench-gpu: RUN = PYTHONPATH=.:$$PYTHONPATH $(or $(PY),$(BIN)/python)
 bench-gpu: $(if $(PY),,$(VENV)/.installed-cuda)
-	PYTHONPATH=.:$$PYTHONPATH $(or $(PY),$(BIN)/python) experiments/benchmark/attention_kernels.py
-	PYTHONPATH=.:$$PYTHONPATH $(or $(PY),$(BIN)/python) experiments/benchmark/decoding.py $(ARGS)
+	$(RUN) experiments/benchmark/attention_kernels.py
+	$(RUN) experiments/benchmark/mfu.py --model $(MODEL)
+	$(RUN) experiments/benchmark/mfu.py --model 0.6B --rank 0
+	$(RUN) experiments/benchmark/decoding.py --model $(MODEL) $(ARGS)
 
 # XLA's GPU compiler alone, which needs no GPU. The plugin's version is JAX's.
 $(VENV)/gpu-compiler: $(VENV)/.installed-dev

@@ -1,42 +1,59 @@
-"""Checks the accelerator's attention kernel against the blockwise form, and times both, forward and backward."""
+"""Checks the accelerator's attention kernel against the blockwise form, and times both, forward and backward.
 
+python experiments/benchmark/attention_kernels.py [KERNEL] [LENGTH]
+"""
+
+import functools
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from random_models import QWEN3_0_6B
 from timing import best_seconds
 
-from opd_jax.models.architecture import normalise_config, read_architecture
+from opd_jax.data.batch import Episode, Inputs, pack
 from opd_jax.models.attention import PackedRows
 from opd_jax.models.kernels import KernelRows, best_kernels
 
+HEADS, KEY_HEADS = 16, 8
 
-def main(kernel: str = "", length: str = "4096") -> None:
-    spec = read_architecture(normalise_config(QWEN3_0_6B))
-    kernel, columns = kernel or best_kernels([spec], "bfloat16")[0], np.arange(int(length))
-    if kernel == "blockwise":
-        sys.exit("This device has no attention kernel of its own to check.")
-    segments = jnp.where(jnp.array([columns >= 0, (columns > 7) & (columns < len(columns) - 50)]), 0, -1)
-    keys = jax.random.split(jax.random.key(0), 3)
-    heads = (spec.heads, spec.kv_heads, spec.kv_heads)
-    arrays = [
-        jax.random.normal(key, (*segments.shape, count, spec.head_dim), jnp.bfloat16)
-        for key, count in zip(keys, heads, strict=True)
-    ]
 
+def row_of(kernel: str, length: int, sequences: int) -> Inputs:
+    """Samples of one prompt, with a little padding after them."""
+    columns = length // sequences - 3
+    episodes = [Episode(np.zeros(columns // 8, int), np.zeros(columns - columns // 8, int), False)] * sequences
+    (batch,) = pack(episodes, 1, length, layout="packed" if kernel == "splash" else "shared")
+    return batch.inputs
+
+
+def compare(kernel: str, inputs: Inputs, dim: int, window: int) -> dict[str, float]:
+    """The seconds of each form, if they agree."""
+    real, random = (inputs.segments >= 0)[..., None, None], np.random.default_rng(0)
+    shapes = [(*inputs.tokens.shape, heads, dim) for heads in (HEADS, KEY_HEADS, KEY_HEADS)]
+    arrays = [jnp.asarray(random.normal(size=shape), jnp.bfloat16) for shape in shapes]
+
+    @jax.jit
     def both_passes(rows, *arrays):
-        output, backward = jax.vjp(lambda *x: rows.attend(*x, None)[0] * (segments >= 0)[..., None, None], *arrays)
+        attend = functools.partial(rows.attend, positions=inputs.positions, window=window)
+        output, backward = jax.vjp(lambda *x: attend(*x)[0] * real, *arrays)
         return output, *backward(output)
 
-    contexts = {"blockwise": PackedRows.of(segments, jnp.full_like(segments, -1)), kernel: KernelRows(segments, kernel)}
-    for expected, found in zip(*(jax.jit(both_passes)(rows, *arrays) for rows in contexts.values()), strict=True):
+    ids = jnp.asarray(inputs.segments), jnp.asarray(inputs.prefixes)
+    contexts = {"blockwise": PackedRows.of(*ids), kernel: KernelRows(*ids, kernel)}
+    for expected, found in zip(*(both_passes(rows, *arrays) for rows in contexts.values()), strict=True):
         expected, found = np.asarray(expected, np.float32), np.asarray(found, np.float32)
         np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
-    print(f"{kernel} agrees with the blockwise form.")
-    for name, rows in contexts.items():
-        print(f"  {name}: {1e3 * best_seconds(both_passes, rows, *arrays):.2f} ms")
+    return {name: best_seconds(both_passes, rows, *arrays) for name, rows in contexts.items()}
+
+
+def main(kernel: str = "", length: str = "16384") -> None:
+    kernel, columns = kernel or best_kernels([], "bfloat16")[0], int(length)
+    if kernel == "blockwise":
+        sys.exit("This device has no attention kernel of its own to check.")
+    for sequences, dim, window in ((1, 128, 0), (16, 128, 0), (2, 256, columns // 16)):
+        seconds = compare(kernel, row_of(kernel, columns, sequences), dim, window)
+        times = ", ".join(f"{name} {1e3 * each:.2f} ms" for name, each in seconds.items())
+        print(f"They agree on {sequences} in a row, heads of {dim}, window {window or 'none'}: {times}")
 
 
 if __name__ == "__main__":

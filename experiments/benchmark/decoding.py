@@ -9,7 +9,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from random_models import QWEN3_0_6B, QWEN3_8B, SMALL, random_model
+from random_models import MODELS, random_model
 
 from opd_jax.config import Sampling
 from opd_jax.models.model import Model
@@ -18,8 +18,6 @@ from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.chips import this_chip
 from opd_jax.parallel.devices import tiles
 from opd_jax.rollouts.sampler import Sampler
-
-MODELS = {"8B": QWEN3_8B, "0.6B": QWEN3_0_6B, "small": SMALL}
 
 
 def check_kernel(kernel: str, dtype: str, dim: int) -> None:

@@ -41,6 +41,7 @@ SMALL = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+MODELS = {"8B": QWEN3_8B, "0.6B": QWEN3_0_6B, "small": SMALL}
 
 
 def random_model(config: dict) -> Model:

@@ -1,0 +1,87 @@
+"""Times scoring and the update on one packed micro-batch, as a share of the chips' peak bfloat16 rate (MFU).
+
+Only the FLOPs that the method needs are counted: no padding, no rematerialisation, and each prompt once.
+"""
+
+import argparse
+import timeit
+
+import jax
+import numpy as np
+from random_models import MODELS, random_model
+
+from opd_jax.data.batch import Episode, row_length
+from opd_jax.models.architecture import Lora
+from opd_jax.models.feed import micro_batches
+from opd_jax.models.flops import Work, flops
+from opd_jax.models.model import Model, add_adapter
+from opd_jax.objectives.objective import Objective
+from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.parallel.chips import this_chip
+from opd_jax.parallel.mesh import row_shards
+from opd_jax.teachers.local import score_batch
+from opd_jax.training.update import accumulate_gradients, zero_gradients
+
+REPEATS = 5
+
+
+def student_like(teacher: Model, rank: int) -> Model:
+    if rank:
+        return add_adapter(teacher, Lora(rank, 1, teacher.architecture.matrices), seed=0)
+    return teacher.with_weights({name: weight.astype("float32") for name, weight in teacher.weights.items()})
+
+
+def random_episodes(count: int, columns: int) -> list[Episode]:
+    """An eighth of each is a prompt of its own."""
+    rows = np.random.default_rng(0).integers(0, 1000, (count, columns + 1), np.int32)
+    return [Episode(*np.split(row, [columns // 8]), finished=False) for row in rows]
+
+
+def report(teacher: Model, student: Model, length: int, per_row: int, remat: bool) -> None:
+    episodes = random_episodes(per_row * row_shards(teacher.mesh), length // per_row)
+    (micro_batch,) = micro_batches(episodes, [student, teacher], tokens=length)
+    batch, rows = micro_batch.on_devices, teacher.architecture.vocab_rows
+    objective, vocabulary = Objective.of("sampled_reverse_kl"), Vocabulary(rows - 1, rows, (0, 1))
+    scores, gradients = score_batch(teacher, batch), zero_gradients(student)
+
+    def score() -> None:
+        jax.block_until_ready(score_batch(teacher, batch))
+
+    def update() -> None:
+        nonlocal gradients
+        gradients, _ = accumulate_gradients(gradients, student, batch, scores, objective, vocabulary, remat=remat)
+        jax.block_until_ready(gradients)
+
+    work = Work.of(episodes)
+    scoring = flops(teacher, work._replace(outputs=0))
+    teachers_head = flops(teacher, work) - scoring  # it runs in the update
+    peak = this_chip().flops * teacher.mesh.size
+    for phase, count in ((score, scoring), (update, flops(student, work, backward=True) + teachers_head)):
+        seconds = min(timeit.repeat(phase, number=1, repeat=REPEATS))  # the first compiles
+        print(
+            f"  {phase.__name__}, rows of {per_row} x {length // per_row:,} tokens: {1e3 * seconds:,.1f} ms, "
+            f"{work.tokens / seconds:,.0f} tokens/s, {count / seconds / 1e12:.3g} TFLOP/s, "
+            f"MFU {count / seconds / peak:.1%}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="8B", help="both teacher and student")
+    parser.add_argument("--rank", type=int, default=32, help="of LoRA; 0 is full fine-tuning")
+    parser.add_argument("--tokens", type=int, default=0, help="in each row; by default, what suits the device")
+    parser.add_argument("--remat", action="store_true")
+    arguments = parser.parse_args()
+    teacher = random_model(MODELS[arguments.model])
+    student = student_like(teacher, arguments.rank)
+    print(
+        f"{arguments.model}, {f'LoRA of rank {arguments.rank}' if arguments.rank else 'full fine-tuning'}, "
+        f"{teacher.attention} attention, on {teacher.mesh.size} x {jax.devices()[0].device_kind} "
+        f"taken to peak at {this_chip().flops / 1e12:g} TFLOP/s:"
+    )
+    for per_row in (1, 4):
+        report(teacher, student, row_length(1, arguments.tokens), per_row, arguments.remat)
+
+
+if __name__ == "__main__":
+    main()
