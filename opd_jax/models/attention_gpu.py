@@ -34,7 +34,7 @@ class _Route(NamedTuple):
 
     order: Int[Array, "held walked"]
     unmasked: Int[Array, " held"]
-    count: Int[Array, " held"]
+    needed: Int[Array, " held"]
 
     @classmethod
     def of(cls, needed: Bool[Array, "held walked"], whole: Bool[Array, "held walked"]) -> Self:
@@ -43,9 +43,9 @@ class _Route(NamedTuple):
     def walk(self, add: Callable[[Array, Sums, bool], Sums], sums: Sums) -> Sums:
         """Inside a kernel. Calls `add(block, sums, masked)` for each block on this program's list."""
         held = pallas.program_id(0)
-        unmasked, count = self.unmasked[held], self.count[held]
+        unmasked, needed = self.unmasked[held], self.needed[held]
         sums = jax.lax.fori_loop(0, unmasked, lambda turn, sums: add(self.order[held, turn], sums, False), sums)
-        return jax.lax.fori_loop(unmasked, count, lambda turn, sums: add(self.order[held, turn], sums, True), sums)
+        return jax.lax.fori_loop(unmasked, needed, lambda turn, sums: add(self.order[held, turn], sums, True), sums)
 
 
 def flash_attention(queries: Row, keys: Row, values: Row, spans: Spans) -> Row:
@@ -68,7 +68,7 @@ def _forward(queries: Row, keys: Row, values: Row, spans: Spans, scale: float) -
         own = pallas.program_id(0)
         rows = queries[_at(own, held)]
 
-        def add(block: Array, sums: tuple[Array, ...], masked: bool) -> tuple[Array, ...]:
+        def add(block: Array, sums: tuple[Array, Array, Array], masked: bool) -> tuple[Array, Array, Array]:
             old_peak, total, weighted = sums
             logits = _dot(rows, keys[_at(block, walked)].T) * (scale * _LOG2_E)
             if masked:
@@ -149,7 +149,7 @@ def _held(queries: Row) -> int:
     return 128 if queries.shape[-1] <= 128 else 64
 
 
-def _at(block: Array, size: int) -> pallas.Slice:
+def _at(block: Array, size: int) -> pallas.Slice | slice:
     return pallas.ds(block * size, size)
 
 
