@@ -23,7 +23,7 @@ def row_of(kernel: str, length: int, sequences: int) -> Inputs:
     columns = length // sequences - 3
     episodes = [Episode(np.zeros(columns // 8, int), np.zeros(columns - columns // 8, int), False)] * sequences
     (batch,) = pack(episodes, 1, length, layout="packed" if kernel == "splash" else "shared")
-    return batch.inputs
+    return jax.tree.map(jnp.asarray, batch.inputs)
 
 
 def compare(kernel: str, inputs: Inputs, dim: int, window: int) -> dict[str, float]:
@@ -38,7 +38,7 @@ def compare(kernel: str, inputs: Inputs, dim: int, window: int) -> dict[str, flo
         output, backward = jax.vjp(lambda *x: attend(*x)[0] * real, *arrays)
         return output, *backward(output)
 
-    ids = jnp.asarray(inputs.segments), jnp.asarray(inputs.prefixes)
+    ids = inputs.segments, inputs.prefixes
     contexts = {"blockwise": PackedRows.of(*ids), kernel: KernelRows(*ids, kernel)}
     for expected, found in zip(*(both_passes(rows, *arrays) for rows in contexts.values()), strict=True):
         expected, found = np.asarray(expected, np.float32), np.asarray(found, np.float32)
