@@ -24,16 +24,17 @@ from opd_jax.training.update import accumulate_gradients, zero_gradients
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["splash", "cudnn"])
+@pytest.mark.parametrize("kernel", ["splash", "triton"])
 def test_kernels_give_the_blockwise_gradients(student, teacher, kernel):
-    """Splash runs in Pallas's interpreter. For cuDNN, XLA's attention stands in behind the same call."""
+    """They run in Pallas's interpreter."""
     episodes = random_episodes(0, groups=2, longest=250)
     objective = Objective.of("sampled_reverse_kl", discount=0.5)
 
     def gradients(attention):
         ours, theirs = (tiny.load(model).replace(attention=attention) for model in (student, teacher))
         total = zero_gradients(ours)
-        for batch, *_ in micro_batches(episodes, [ours, theirs], 512, 512, [0.01] * len(episodes)):
+        for each in micro_batches(episodes, [ours, theirs], 512, 512, [0.01] * len(episodes)):
+            batch = each.on_devices
             scores = score_batch(theirs, batch)
             total, _ = accumulate_gradients(total, ours, batch, scores, objective, VOCABULARY)
         return total
