@@ -206,6 +206,7 @@ class LoraSize(Settings):
 class MeshShape(Settings):
     data: NonNegativeInt = 0
     fsdp: NonNegativeInt = 0
+    expert: NonNegativeInt = 0
     tensor: NonNegativeInt = 0
 
 

@@ -3,13 +3,15 @@
 import json
 import re
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import jax
 
 import opd_jax
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import make_mesh
-from opd_jax.studies.compiler import absent_devices
+from opd_jax.studies import compiler
 from opd_jax.studies.plan import read_roles
 from opd_jax.studies.programs import sampling_programs, updating_programs
 from opd_jax.training.costs import abstract_cast
@@ -38,15 +40,28 @@ def describe(compiled):
         "open_loops": sum("known_trip_count" not in line for line in loops),
         "branches": text.count(" conditional("),
         "attention_calls": len(re.findall(r"custom-call\(.*paged_attention", text)),
+        "expert_rows": [
+            int(rows) for rows in re.findall(r"= \w+\[(\d+),\d+\]\S* custom-call\(.*experts\)*/pallas", text)
+        ],
+        "ragged_dots": text.count("ragged_dot"),
         "written": [{"in_place": scatter, "shape": shape} for scatter, *shape in written],
         "temporaries": compiled.memory_analysis().temp_size_in_bytes,
     }
 
 
 def compile_sampler(config, plan, names):
-    with absent_devices(plan.kind, plan.chips) as devices:
+    with compiler.absent_devices(plan.kind, plan.chips) as devices:
         programs = sampling_programs(config, cast_on(devices, config, plan), plan.sampler.shape)
         return {name: describe(programs[name].lower().compile()) for name in names}
+
+
+def compile_update(config, plan):
+    """Scoring, the update and the optimizer's step, as `opd plan --compile` measures them."""
+    with mock.patch.object(compiler, "program_bytes", wraps=compiler.program_bytes) as measured:
+        peaks = compiler.measure(config, read_roles(config), replace(plan, sampler=None), plan.kind, plan.chips)
+    score, update, _ = (describe(*call.args) for call in measured.call_args_list)
+    planned = sum((plan.resident | plan.passing["updating"]).values())
+    return {"score": score, "update": update, "compiled": peaks["updating"], "planned": planned, "fits": plan.fits}
 
 
 def lower_for_tpu(config, plan):
@@ -57,13 +72,19 @@ def lower_for_tpu(config, plan):
             config, cast, plan.row_length
         )
         texts = {name: program.lower(lowering_platforms=("tpu",)).as_text() for name, program in programs.items()}
-    return {name: sorted(set(re.findall(r"tpu_custom_call|ragged_dot", text))) for name, text in texts.items()}
+    return {
+        name: sorted(set(re.findall(r"tpu_custom_call|ragged_dot|(?<=@)t?gmm|all_to_all", text)))
+        for name, text in texts.items()
+    }
 
 
 def main(devices, overrides, *names):
     config = opd_jax.load_config("reasoning", json.loads(overrides))
     plan = opd_jax.plan(config, devices)
-    result = compile_sampler(config, plan, names) if names else lower_for_tpu(config, plan)
+    if names == ("update",):
+        result = compile_update(config, plan)
+    else:
+        result = compile_sampler(config, plan, names) if names else lower_for_tpu(config, plan)
     print(json.dumps(result | {"shape": plan.sampler.shape._asdict()}))
 
 

@@ -13,9 +13,13 @@ import opd_jax
 from experiments.benchmark.random_models import QWEN3_8B
 from opd_jax.cli import main
 from opd_jax.parallel.chips import CHIPS
+from opd_jax.parallel.exchange import ROUND_SHARE
 from opd_jax.studies.compiler import ENVIRONMENT
 
 LONG = {"batch.prompts": 512, "sampling.max_new_tokens": 16384 - 1024, "remat": True}
+EXPERTS = "Qwen3-30B-A3B", "Qwen3-235B-A22B-Instruct-2507"
+DENSE = "Qwen3-8B", "Qwen3-32B"
+HYBRID = "Qwen3.5-9B", "Qwen3.5-9B"
 
 
 def pair(public_data, student="Qwen3-8B", teacher="Qwen3-32B"):
@@ -86,13 +90,45 @@ def test_the_steps_lower_for_tpu(qwen3_8b, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("student", "teacher"), [("Qwen3-30B-A3B", "Qwen3-235B-A22B-Instruct-2507"), ("Qwen3.5-9B", "Qwen3.5-9B")]
+    ("models", "chips", "expert", "tensor"),
+    [
+        (EXPERTS, 64, 1, 1),
+        (EXPERTS, 64, 4, 2),
+        (DENSE, 8, 1, 1),
+        (DENSE, 8, 1, 2),
+        (HYBRID, 8, 1, 1),
+        (HYBRID, 8, 1, 2),
+    ],
+    ids=lambda value: value[0] if isinstance(value, tuple) else None,
 )
-def test_experts_and_hybrids_lower_for_tpu(public_data, student, teacher):
-    built = build("v5p:64", pair(public_data, student, teacher))
-    for step in ("decode", "update"):
-        assert "tpu_custom_call" in built[step]
-        assert ("ragged_dot" in built[step]) == ("A3B" in student)
+def test_the_updates_memory_is_the_h100_compilers(gpu_compiler, public_data, models, chips, expert, tensor):
+    built = build(
+        f"h100:{chips}", pair(public_data, *models) | {"mesh.expert": expert, "mesh.tensor": tensor}, "update"
+    )
+    assert built["fits"] and built["compiled"] < CHIPS["h100"].memory
+    assert built["planned"] == pytest.approx(built["compiled"], rel=0.15)
+    if models == EXPERTS:
+        # The kernels' rows are all that any routing can fill, padding and all.
+        choices = 17408 * 8 * (ROUND_SHARE if expert > 1 else 1)
+        for program in (built["score"], built["update"]):
+            assert program["expert_rows"] and not program["ragged_dots"]
+            assert all(choices <= rows < 1.3 * choices for rows in program["expert_rows"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("models", "mesh", "decoding", "updating"),
+    [
+        (EXPERTS, {"mesh.expert": 4, "mesh.tensor": 2}, {"gmm"}, {"gmm", "tgmm", "all_to_all"}),
+        (DENSE, {"mesh.tensor": 2}, set(), set()),
+        (HYBRID, {}, set(), set()),
+    ],
+    ids=["experts", "dense", "hybrid"],
+)
+def test_larger_teachers_experts_and_hybrids_lower_for_tpu(public_data, models, mesh, decoding, updating):
+    built = build("v5p:64", pair(public_data, *models) | mesh)
+    assert set(built["decode"]) == {"tpu_custom_call"} | decoding
+    assert set(built["update"]) == {"tpu_custom_call"} | updating
 
 
 @pytest.mark.parametrize("devices", ["h100:8", "h100:64", "v5p:64", "v6e:8"])

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import routing
 import tiny
 
 import opd_jax
@@ -92,6 +93,17 @@ def test_experts_and_hybrids_on_eight_devices_match_one(launch, prompts, teacher
     mesh = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
     assert statuses(launch(*training(tmp_path / "eight", settings | mesh), devices=8)) == [0]
     assert_runs_agree(tmp_path / "eight", tmp_path / "one")
+
+
+def test_a_run_moves_to_an_expert_axis_across_two_hosts_and_back(launch, distill, tmp_path):
+    model = tiny.write_untrained(tmp_path / "untrained", routing.CONFIG)
+    settings = distill | LINEAR | {"student.model": model, "student.random_init": True, "steps": 3}
+    tiny.train("distill", tmp_path / "one", settings)
+    tiny.train("distill", tmp_path / "moved", settings | {"steps": 1})
+    on_two_hosts = settings | {"steps": 2, "mesh.fsdp": 2, "mesh.expert": 2, "sampling.tensor": 2}
+    assert statuses(launch(*training(tmp_path / "moved", on_two_hosts), devices=2, hosts=2)) == [0, 0]
+    tiny.train("distill", tmp_path / "moved", settings)
+    assert_runs_agree(tmp_path / "moved", tmp_path / "one")
 
 
 @pytest.mark.parametrize("tensor", [1, 4], ids=["rows-across-hosts", "tensor-across-hosts"])

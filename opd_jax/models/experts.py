@@ -5,14 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float32, Int
 
-from opd_jax.models.grouped_gpu import tile_for, tiled_product
+from opd_jax.models.grouped import best_products, grouped_product
 from opd_jax.models.layers import MLP, Blueprint, Hidden, Linear
-from opd_jax.parallel.devices import has_kernels, platform, round_up
-from opd_jax.parallel.mesh import local_partition, per_device
-from opd_jax.parallel.products import grouped_product
+from opd_jax.parallel.devices import round_up
+from opd_jax.parallel.exchange import Chosen, Mixed, Shares, Tokens, at_their_experts
+from opd_jax.parallel.mesh import Axes, constrain, local_partition, per_device
+from opd_jax.parallel.storage import activation_dtype
 
 Routing = Float32[Array, "rows length active"]
 
@@ -37,41 +37,72 @@ class MixtureOfExperts(nnx.Module):
         if self.sizes.renormalise:
             shares /= shares.sum(-1, keepdims=True)
 
-        # Each device sorts its own tokens, and has its slice of every expert's inner width.
-        def layout(param: nnx.Param) -> PartitionSpec:
-            return local_partition(tuple(axis if axis == "mlp" else None for axis in param.axes[1:]), param.shape)
-
-        graph, params = nnx.split(self.experts)
-        layouts = jax.tree.map(layout, params, is_leaf=lambda node: isinstance(node, nnx.Param))
+        graph, stored = nnx.split(self.experts)
+        layouts = jax.tree.map(
+            lambda param: local_partition(_working_axes(param), param.shape), stored, is_leaf=_is_param
+        )
+        params = jax.tree.map(functools.partial(_gather, dtype=self.gate.dtype), stored, is_leaf=_is_param)
         sliced_over = layouts["up_proj"]["weight"][1]
 
+        def mix(params: nnx.State, tokens: Tokens, shares: Shares, chosen: Chosen) -> Mixed:
+            return _mix(nnx.merge(graph, params), tokens, shares, chosen)
+
         def run(params: nnx.State, x: Hidden, shares: Routing, chosen: Int[Array, "rows length active"]) -> Hidden:
-            tile = tile_for(chosen.size, self.sizes.total) if uses_kernel() else 1
-            places, sources, counts = _sorted(chosen, self.sizes.total, tile)
-            multiply = functools.partial(tiled_product, tile=tile) if tile > 1 else grouped_product
-            tokens = x.reshape(-1, x.shape[-1]).at[sources].get(mode="fill", fill_value=0)
-            outputs = nnx.merge(graph, params)(tokens, functools.partial(multiply, counts=counts))
-            mixed = (outputs[places] * shares[..., None]).sum(-2)
-            return (jax.lax.psum(mixed, sliced_over) if sliced_over else mixed).astype(x.dtype)
+            flat = [array.reshape(-1, array.shape[-1]) for array in (x, shares, chosen)]
+            own = params["up_proj"]["weight"].shape[0]
+            mixed = mix(params, *flat) if own == self.sizes.total else at_their_experts(mix, own, params, *flat)
+            return (jax.lax.psum(mixed, sliced_over) if sliced_over else mixed).astype(x.dtype).reshape(x.shape)
 
         rows = local_partition(("rows",), x.shape)
         return per_device(run, (layouts, rows, rows, rows), rows)(params, x, shares, chosen)
 
 
-def uses_kernel() -> bool:
-    """A TPU has grouped products of its own."""
-    return platform() == "gpu" and has_kernels()
+def _is_param(node: object) -> bool:
+    return isinstance(node, nnx.Param)
 
 
-def _sorted(
-    chosen: Int[Array, "rows length active"], experts: int, tile: int
-) -> tuple[Int[Array, "rows length active"], Int[Array, " places"], Int[Array, " experts"]]:
-    """Each choice's place in the experts' runs, each place's token, and the runs' lengths, padded to whole tiles."""
+def _working_axes(param: nnx.Param) -> Axes:
+    """A device works with its shard's experts, and its slice of their inner width."""
+    working = {"experts": "own experts", "mlp": "mlp"}
+    return tuple(working.get(axis) for axis in param.axes[1:])
+
+
+def _gather(param: nnx.Param, dtype: str) -> nnx.Param:
+    """Float32 weights travel in the computation dtype, and their gradients in float32."""
+    if param.dtype != jnp.float32:
+        return param
+
+    @jax.custom_jvp
+    def gather(weight: Array) -> Array:
+        narrow = constrain(weight.astype(activation_dtype(dtype)), *param.axes[1:])
+        return constrain(narrow, *_working_axes(param)).astype(jnp.float32)
+
+    gather.defjvps(lambda tangent, *_: tangent)
+    return jax.tree.map(gather, param)
+
+
+def _mix(experts: MLP, tokens: Tokens, shares: Shares, chosen: Chosen) -> Mixed:
+    """The sum of each token's experts' outputs, on one device."""
+    count, products = experts.up_proj.weight.shape[0], best_products(experts.up_proj.dtype)
+    tile = products.tile_for(chosen.size, count)
+    places, sources, counts = sort_by_expert(chosen, count, tile)
+    in_runs = tokens.at[sources].get(mode="fill", fill_value=0)
+    outputs = experts(in_runs, functools.partial(grouped_product, products, tile, counts))
+    return (outputs[places] * shares[..., None]).sum(1)
+
+
+def sort_by_expert(
+    chosen: Chosen, experts: int, tile: int
+) -> tuple[Chosen, Int[Array, " places"], Int[Array, " experts"]]:
+    """Each choice's place in the experts' runs, each place's token, and the runs' lengths, padded to whole tiles.
+
+    A choice of the number `experts` is of none, and is placed after the last run.
+    """
     flat = chosen.ravel()
-    order, counts = jnp.argsort(flat), jnp.bincount(flat, length=experts)
+    order, counts = jnp.argsort(flat), jnp.bincount(flat, length=experts + 1)
     padding = -counts % tile
     shift = (jnp.cumsum(padding) - padding)[flat[order]]
     places = jnp.zeros_like(flat).at[order].set(jnp.arange(len(flat)) + shift, unique_indices=True)
     tokens, size = jnp.arange(len(flat)) // chosen.shape[-1], round_up(len(flat) + experts * (tile - 1), tile)
     sources = jnp.full(size, len(flat)).at[places].set(tokens, unique_indices=True)  # padding names no token
-    return places.reshape(chosen.shape), sources, counts + padding
+    return places.reshape(chosen.shape), sources, (counts + padding)[:experts]

@@ -1,10 +1,5 @@
-"""Each expert's matrix times its own tokens, as Triton kernels.
+"""The grouped products on GPU, as Triton kernels. Off the GPU, they run in Pallas's interpreter."""
 
-On GPU, XLA would multiply every token by every expert. The tokens come sorted by expert, with each expert's run padded
-to whole tiles. Off the GPU, the kernels run in Pallas's interpreter.
-"""
-
-import functools
 import math
 from collections.abc import Callable
 
@@ -12,51 +7,30 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas
 from jax.experimental.pallas import triton
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from opd_jax.parallel.devices import platform
-from opd_jax.parallel.storage import rounded
 
 Tokens = Float[Array, "tokens _features"]
-Matrices = Shaped[Array, "experts outputs inputs"]
+Matrices = Float[Array, "experts outputs inputs"]
 Counts = Int[Array, " experts"]  # each a multiple of the tile
 
 _LEAST_SIDE = 16  # of a product on the tensor cores
 _COLUMNS, _DEPTH = 128, 32  # of a block of the result, and of what is summed at a time
 
 
-def tile_for(tokens: int, experts: int) -> int:
-    """Rows at a time: about a quarter of an expert's mean share, so that padding adds about an eighth."""
-    return min(128, max(_LEAST_SIDE, pallas.next_power_of_2(tokens // (4 * experts))))
+def by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:
+    width = weights.shape[1 if transposed else 2]
+    return _by_tile(_widened(x), _widened(weights), counts, tile, result, transposed)[:, :width]
 
 
-def tiled_product(x: Tokens, weights: Matrices, dtype: str, result: str, *, counts: Counts, tile: int) -> Tokens:
-    """Each run of `counts[e]` tokens times `weights[e].T`, and zeros after the last."""
-    _, outputs, inputs = weights.shape
-    x = jnp.pad(x, ((0, 0), (0, -inputs % _LEAST_SIDE)))  # a small adapter is narrower than that
-    weights = jnp.pad(weights, ((0, 0), (0, -outputs % _LEAST_SIDE), (0, -inputs % _LEAST_SIDE)))
-    return _product(x, weights, counts, dtype, result, tile)[:, :outputs]
+def by_expert(left: Tokens, right: Tokens, counts: Counts, tile: int) -> Matrices:
+    return _by_expert(_widened(left), _widened(right), counts, tile)[:, : left.shape[1], : right.shape[1]]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
-def _product(x: Tokens, weights: Matrices, counts: Counts, dtype: str, result: str, tile: int) -> Tokens:
-    return _by_tile(rounded(x, dtype, dtype), rounded(weights, dtype, dtype), counts, tile, result, transposed=True)
-
-
-def _forward(x: Tokens, weights: Matrices, counts: Counts, dtype: str, result: str, tile: int) -> tuple[Tokens, tuple]:
-    return _product(x, weights, counts, dtype, result, tile), (x, weights, counts)
-
-
-def _backward(dtype: str, _: str, tile: int, saved: tuple, cotangent: Tokens) -> tuple[Tokens, Matrices | None, None]:
-    x, weights, counts = saved
-    cotangent = cotangent.astype(dtype)
-    to_x = _by_tile(cotangent, rounded(weights, dtype, dtype), counts, tile, x.dtype.name, transposed=False)
-    if weights.dtype != jnp.float32:  # frozen
-        return to_x, None, None
-    return to_x, _by_expert(cotangent, rounded(x, dtype, dtype), counts, tile), None
-
-
-_product.defvjp(_forward, _backward)
+def _widened(x: Array) -> Array:
+    """A small adapter is narrower than the tensor cores take."""
+    return jnp.pad(x, [(0, 0)] + [(0, -side % _LEAST_SIDE) for side in x.shape[1:]])
 
 
 def _dot(left: Array, right: Array) -> Array:

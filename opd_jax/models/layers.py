@@ -85,7 +85,7 @@ class Linear(nnx.Module):
 
     def __init__(self, name: str, shape: tuple[int, ...], axes: Axes, plan: Blueprint):
         *experts, outputs, inputs = shape
-        lead, lora = (None,) * len(experts), plan.lora
+        lead, lora = ("experts",) * len(experts), plan.lora
         self.dtype = plan.dtype
         self.weight = plan.stacked(shape, lead + axes)
         self.bias = plan.stacked((outputs,), axes[:1]) if name in plan.architecture.biased else None

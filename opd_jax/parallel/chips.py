@@ -1,7 +1,9 @@
 """What each kind of chip can do, for predicting memory and time."""
 
+import math
 import os
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -30,6 +32,14 @@ class Chip(NamedTuple):
             rate = min(rate, self.network * max(1, self.node // spread))
         return self.latency / 2 + size * (chips - 1) / chips / rate
 
+    def all_to_all_seconds(self, size: float, chips: int, spread: int = 1) -> float:
+        """For each of `chips` that lie `spread` apart to deal `size` bytes out among them."""
+        hops = max(1, math.sqrt(chips) / 4) if self.platform == "tpu" else 1  # a torus's links carry others' parts
+        seconds = self.latency / 2 + hops * size * (chips - 1) / chips / self.link
+        if chips * spread > self.node:
+            seconds = max(seconds, size * (1 - max(1, self.node // spread) / chips) / self.network)
+        return seconds
+
 
 # A TPU's link is both directions of one axis of its torus. A GPU node has NVLink, and a network card for each GPU.
 CHIPS = {
@@ -45,6 +55,15 @@ _CPU_MEMORY = max(32 * GIB, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAG
 # Simulated devices share their cores, so splitting a layer among them never pays.
 _CPU = Chip("cpu", (), _CPU_MEMORY, 1e11, 2e10, 1e9, 1.0)
 _LIKELIEST = {"cpu": _CPU, "gpu": CHIPS["a100"], "tpu": CHIPS["v6e"]}
+_BETWEEN_SLICES = 3e9  # assumed bytes per second for each chip
+
+
+def slices_of(devices: Sequence[Any]) -> list[list[Any]]:
+    """The parts of a multislice TPU, which only the data centre's network joins. Other devices are one part."""
+    slices: dict[int, list[Any]] = {}
+    for device in devices:
+        slices.setdefault(getattr(device, "slice_index", 0) if device.platform == "tpu" else 0, []).append(device)
+    return [slices[index] for index in sorted(slices)]
 
 
 def this_chip() -> Chip:
@@ -52,6 +71,9 @@ def this_chip() -> Chip:
     device = jax.local_devices()[0]
     known = (chip for chip in CHIPS.values() if any(name in device.device_kind for name in chip.names))
     chip = next(known, _LIKELIEST[device.platform])
+    first, *others = slices_of(jax.devices())
+    if others:
+        chip = chip._replace(node=len(first), network=_BETWEEN_SLICES)
     return chip._replace(memory=(device.memory_stats() or {}).get("bytes_limit", chip.memory))
 
 

@@ -1,22 +1,27 @@
 """The device mesh, and the one table that maps logical axis names onto it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from opd_jax.parallel.chips import slices_of
+
 Axes = tuple[str | None, ...]
 
-AXIS_NAMES = ("data", "fsdp", "tensor")
-ROW_AXES = ("data", "fsdp")
+AXIS_NAMES = ("data", "fsdp", "expert", "tensor")
+ROW_AXES = ("data", "fsdp", "expert")
 MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "rows": ROW_AXES,
     "tokens": ("tensor",),  # between layers, where the backward pass keeps them
-    "embed": ("fsdp",),
+    "experts": ("expert", "fsdp"),  # whole experts are gathered without a transposition
+    "own experts": ("expert",),  # once gathered
+    "embed": ("fsdp", "expert"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
@@ -24,22 +29,29 @@ MESH_AXES: dict[str | None, tuple[str, ...]] = {
 }
 
 
-def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1, devices: Sequence[Any] = ()) -> Mesh:
+def make_mesh(data: int = 1, fsdp: int = 1, expert: int = 1, tensor: int = 1, devices: Sequence[Any] = ()) -> Mesh:
+    """Only `data` crosses the slow network between a TPU's slices."""
     # jax.make_mesh refuses GPUs on several nodes, and shapes that split an axis of a TPU's torus.
-    shape = (data, fsdp, tensor)
-    used = (devices or jax.devices())[: math.prod(shape)]
-    grid = mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True)
-    return Mesh(grid, AXIS_NAMES, axis_types=(AxisType.Auto,) * 3)
+    used = (devices or jax.devices())[: data * fsdp * expert * tensor]
+    slices = slices_of(used)
+    shape = (data // len(slices), fsdp, expert, tensor)
+    grids = [mesh_utils.create_device_mesh(shape, own, allow_split_physical_axes=True) for own in slices]
+    return Mesh(np.concatenate(grids), AXIS_NAMES, axis_types=(AxisType.Auto,) * len(AXIS_NAMES))
 
 
-def abstract_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Any:
+def abstract_mesh(data: int = 1, fsdp: int = 1, expert: int = 1, tensor: int = 1) -> Any:
     """A mesh with no devices, which is enough to give arrays their shardings."""
-    return AbstractMesh((data, fsdp, tensor), AXIS_NAMES)
+    return AbstractMesh((data, fsdp, expert, tensor), AXIS_NAMES)
 
 
 def copies_mesh(mesh: Mesh, tensor: int) -> Mesh:
     """The same devices in the same order, as groups of `tensor` that each hold a whole model."""
-    return Mesh(mesh.devices.reshape(-1, 1, tensor), AXIS_NAMES, axis_types=mesh.axis_types)
+    return Mesh(mesh.devices.reshape(-1, 1, 1, tensor), AXIS_NAMES, axis_types=mesh.axis_types)
+
+
+def describe_mesh(sizes: Mapping[str, int]) -> str:
+    """Most models have no experts, so that axis is named only when in use."""
+    return " x ".join(f"{axis} {size}" for axis, size in sizes.items() if axis != "expert" or size > 1)
 
 
 def row_shards(mesh: Mesh | AbstractMesh) -> int:
@@ -48,11 +60,16 @@ def row_shards(mesh: Mesh | AbstractMesh) -> int:
 
 
 def _partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: tuple[int, ...], skip: Axes) -> PartitionSpec:
+    """Each mesh axis splits the first of the array's axes that asks for it, and that it divides."""
+    free = {name: count for name, count in mesh.shape.items() if name not in skip}
     parts = []
     for axis, size in zip(axes, shape, strict=False):
-        names = tuple(name for name in MESH_AXES[axis] if name not in skip and name in mesh.shape)
-        divides = size % math.prod(mesh.shape[name] for name in names) == 0
-        parts.append(names if names and divides else None)
+        names = []
+        for name in MESH_AXES[axis]:
+            if name in free and size % free[name] == 0:
+                size //= free.pop(name)
+                names.append(name)
+        parts.append(tuple(names) or None)
     return PartitionSpec(*parts)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Shaped
 
 from opd_jax.parallel.devices import on_cpu
 from opd_jax.parallel.storage import rounded
@@ -29,18 +29,6 @@ def _multiply(operation: Callable[..., Array], left: Array, right: Array, dtype:
 def product(equation: str, left: Array, right: Array, dtype: str, result: str = "float32") -> Array:
     """An einsum of operands rounded to `dtype`, accumulated in float32."""
     return _multiply(functools.partial(jnp.einsum, equation), left, right, dtype, result)
-
-
-def grouped_product(
-    x: Float[Array, "tokens inputs"],
-    weights: Shaped[Array, "groups outputs inputs"],
-    dtype: str,
-    result: str = "float32",
-    *,
-    counts: Int[Array, " groups"],
-) -> Float[Array, "tokens outputs"]:
-    """Each run of `counts[g]` tokens times `weights[g].T`. On CPU, XLA computes every group for every token."""
-    return _multiply(functools.partial(jax.lax.ragged_dot, group_sizes=counts), x, weights.mT, dtype, result)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))

@@ -66,7 +66,7 @@ def best_sampler(model: Model, settings: Sampling, demand: Demand, chip: Chip, f
 
 def forecast(model: Model, settings: Sampling, demand: Demand, chip: Chip, free_bytes: float, tensor: int) -> Forecast:
     copies, page = model.mesh.size // tensor, tiles().page
-    copy = abstract_copy(model, abstract_mesh(copies, 1, tensor))
+    copy = abstract_copy(model, abstract_mesh(data=copies, tensor=tensor))
     longest = divide_up(demand.prompt - 1 + demand.new_tokens, page)
     dtype = model.dtype if settings.cache_dtype == "auto" else settings.cache_dtype
     least = SamplerShape(

@@ -56,7 +56,7 @@ def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -
     """Each program's own arguments, results and temporaries, plus the resident arrays that it is not handed."""
     resident = sum(costs.resident.values())
     with absent_devices(kind, chips) as devices:
-        mesh = make_mesh(costs.mesh.data, costs.mesh.fsdp, costs.mesh.tensor, devices)
+        mesh = make_mesh(**costs.mesh.model_dump(), devices=devices)
         cast = abstract_cast(config, roles, mesh)
         phases = {"updating": updating_programs(config, cast, costs.row_length)}
         if costs.sampler:

@@ -11,6 +11,7 @@ from opd_jax.config import Config, load_config
 from opd_jax.errors import UserError
 from opd_jax.parallel.chips import CHIPS, GIB, MEMORY_MARGIN
 from opd_jax.parallel.devices import assuming
+from opd_jax.parallel.mesh import describe_mesh
 from opd_jax.studies.compiler import compiled_bytes
 from opd_jax.training.checks import check_config
 from opd_jax.training.costs import Costs, Lengths, Roles, best_costs, usable_bytes
@@ -62,7 +63,7 @@ class Plan(Costs):
         )
 
     def _meshes(self) -> list[str]:
-        mesh = " x ".join(f"{axis} {size}" for axis, size in self.mesh)
+        mesh = describe_mesh(self.mesh.model_dump())
         lines = [f"{self.chips} {self.kind} chips as {mesh}, training on {self.row_length:,} tokens a row"]
         if self.sampler:
             shape = self.sampler.shape

@@ -19,9 +19,10 @@ from opd_jax.models.model import Model, Weights, is_adapter
 from opd_jax.models.placement import mesh_shapes
 from opd_jax.parallel.chips import MEMORY_MARGIN, Chip
 from opd_jax.parallel.devices import round_up, tiles
-from opd_jax.parallel.mesh import ROW_AXES, abstract_mesh, device_bytes_of, row_shards
+from opd_jax.parallel.exchange import ROUND_SHARE
+from opd_jax.parallel.mesh import abstract_mesh, device_bytes_of, row_shards
 from opd_jax.rollouts.forecast import Demand, Forecast, best_sampler
-from opd_jax.training.footprint import activation_bytes
+from opd_jax.training.footprint import activation_bytes, gathered_shapes
 from opd_jax.training.optimizer import abstract_state
 
 
@@ -85,13 +86,13 @@ def usable_bytes(chip: Chip) -> float:
     return chip.memory * (1 - MEMORY_MARGIN)
 
 
-def best_costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, devices: int) -> Costs:
+def best_costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, devices: int, slices: int = 1) -> Costs:
     """The smallest, if none fits."""
 
     def rank(costs: Costs) -> tuple[float, float]:
         return max(0, costs.peak - usable_bytes(chip)), sum(costs.seconds.values())
 
-    shapes = mesh_shapes(config.mesh, devices, roles.everyone)
+    shapes = mesh_shapes(config.mesh, devices, roles.everyone, slices)
     return min((_costs(config, roles, lengths, chip, shape) for shape in shapes), key=rank)
 
 
@@ -120,7 +121,7 @@ def resident_bytes(config: Config, cast: Cast) -> dict[str, int]:
 
 
 def _costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, shape: MeshShape) -> Costs:
-    mesh = abstract_mesh(shape.data, shape.fsdp, shape.tensor)
+    mesh = abstract_mesh(**shape.model_dump())
     cast, batch = abstract_cast(config, roles, mesh), config.batch
     resident = resident_bytes(config, cast)
 
@@ -173,8 +174,22 @@ def _episodes(samples: int, prompt: int, completion: int) -> list[Episode]:
 def _exchange_seconds(model: Model, length: int, chip: Chip) -> tuple[float, float]:
     """In one pass over a micro-batch: of weights, which hides behind arithmetic, and of activations, which does not."""
     spec, shape = model.architecture, model.mesh.shape
-    weights = device_bytes_of(model.shapes(model.dtype, skip=ROW_AXES))
-    per_layer = 4 * chip.exchange_seconds(
-        length * model.exchanged_bytes, shape["tensor"]
-    )  # around attention, and around the MLP
-    return chip.exchange_seconds(weights, shape["fsdp"], shape["tensor"]), spec.repeats * len(spec.block) * per_layer
+    fsdp, expert, tensor = shape["fsdp"], shape["expert"], shape["tensor"]
+    experts, others = gathered_shapes(model, model.dtype)
+    weights = chip.exchange_seconds(device_bytes_of(experts), fsdp, expert * tensor)
+    weights += chip.exchange_seconds(device_bytes_of(others), fsdp * expert, tensor)
+    per_layer = 4 * chip.exchange_seconds(length * model.exchanged_bytes, tensor)  # around attention, and the MLP
+    return weights, spec.repeats * len(spec.block) * (per_layer + _routing_seconds(model, length, chip))
+
+
+def _routing_seconds(model: Model, length: int, chip: Chip) -> float:
+    """In one layer: for tokens to go to their experts and back, and to wait for the busiest shard."""
+    spec, expert, tensor = model.architecture, model.mesh.shape["expert"], model.mesh.shape["tensor"]
+    if not spec.experts or expert == 1:
+        return 0.0
+    # An expert's load is taken to vary by as much as its mean, so a shard with more of them is nearer the mean.
+    excess = (spec.experts.total / expert) ** -0.5
+    choices, rounds = length * spec.experts.active, math.ceil((1 + excess) / ROUND_SHARE)
+    one_way = ROUND_SHARE * choices * spec.width * np.dtype(model.dtype).itemsize
+    waiting = excess * choices * 6 * spec.width * spec.mlp_width / tensor / chip.flops
+    return 2 * rounds * chip.all_to_all_seconds(one_way, expert, tensor) + waiting

@@ -1,37 +1,89 @@
-"""Estimates the memory that the update step needs on each device. The factors are fitted to XLA's H100 programs."""
+"""Estimates the memory that scoring and the update need on each device, by factors fitted to XLA's H100 programs."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from opd_jax.models.model import Model
+from opd_jax.models.grouped import best_products
+from opd_jax.models.model import Model, WeightShapes
 from opd_jax.parallel.devices import tiles
+from opd_jax.parallel.exchange import ROUND_SHARE
 from opd_jax.parallel.mesh import ROW_AXES, device_bytes_of
 
 
+def gathered_shapes(model: Model, dtype: str) -> tuple[WeightShapes, WeightShapes]:
+    """The experts' weights and the others, as a device has them when it multiplies."""
+    experts = {name: x for name, x in model.shapes(dtype, skip=("fsdp",)).items() if ".experts." in name}
+    others = {name: x for name, x in model.shapes(dtype, skip=ROW_AXES).items() if name not in experts}
+    return experts, others
+
+
 def activation_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> int:
-    """The temporaries of one micro-batch with `length` tokens on each row shard, its own gradient among them."""
+    """The temporaries of one micro-batch with `length` tokens on each row shard, while it is scored or learnt from."""
+    scoring = [_copied_bytes(teacher) + _layer_bytes(teacher, length, backward=False) for teacher in teachers]
+    return int(max([*scoring, _update_bytes(student, teachers, length, remat)]))
+
+
+def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> float:
+    """The micro-batch's own gradient is among them."""
     spec, tensor, size = student.architecture, student.mesh.shape["tensor"], np.dtype(student.dtype).itemsize
-    layers = spec.repeats * len(spec.block)
-    inner = spec.mlp_width * (spec.experts.active if spec.experts else 1) / tensor
-    attention = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_dim / tensor
     teacher_width = max((teacher.architecture.width for teacher in teachers), default=0)
 
     # Kept for the backward pass: each layer's input and, without remat, the results of its products.
-    per_layer = spec.width / tensor + (0 if remat else spec.width / tensor + attention + 2 * inner)
-    kept = length * size * (layers * per_layer + teacher_width)
-
-    # One layer at work, with its weights gathered and their gradient not yet scattered.
-    gathered = [x for name, x in student.shapes("float32", ROW_AXES).items() if name.startswith("block.")]
-    layer = 2 * device_bytes_of(gathered) / layers + length * size * (12 * spec.width + 2 * attention + 8 * inner)
-    if sizes := spec.recurrence:
-        layer += length * 4 * 12 * sizes.channels / tensor
+    per_layer = spec.width / tensor
+    if not remat:
+        per_layer += spec.width / tensor + _attention_width(student)
+        if not spec.experts:
+            per_layer += 2 * spec.mlp_width / tensor
+        elif student.mesh.shape["expert"] == 1:
+            per_layer += _expert_rows(student, length) / length * (2 * spec.mlp_width / tensor + spec.width)
+    kept = length * size * (spec.repeats * len(spec.block) * per_layer + teacher_width)
 
     # The head at work, for each of its rows: four copies of a chunk's logits, and the matrices.
     per_row = 4 * 4 * min(length, tiles().head) + size * spec.width
     if not student.lora:
         per_row += 2 * 4 * spec.width  # a chunk's gradient, and their sum
-    if student.mesh.shape["fsdp"] > 1:
+    if student.mesh.shape["fsdp"] * student.mesh.shape["expert"] > 1:
         per_row += size * teacher_width + (0 if student.lora else 4 * spec.width)
     head = per_row * spec.vocab_rows / tensor
-    return int(device_bytes_of(student.trainable) + kept + max(layer, head))
+    at_work = max(_layer_bytes(student, length, backward=True), head)
+    return device_bytes_of(student.trainable) + _copied_bytes(student) + kept + at_work
+
+
+def _layer_bytes(model: Model, length: int, backward: bool) -> float:
+    """One layer at work, with its weights gathered and their gradient not yet scattered."""
+    spec, tensor, size = model.architecture, model.mesh.shape["tensor"], np.dtype(model.dtype).itemsize
+    experts, others = gathered_shapes(model, "float32" if backward and not model.lora else model.dtype)
+    block = [x for name, x in (experts | others).items() if name.startswith("block.")]
+    weights = device_bytes_of(block) / (spec.repeats * len(spec.block))
+
+    rows, inner = (_expert_rows(model, length) if spec.experts else length), spec.mlp_width / tensor
+    routed = rows * spec.width if spec.experts else 0
+    if not backward:
+        return weights + size * (length * 2 * spec.width + 2 * routed + 2 * rows * inner)
+    numbers = length * (12 * spec.width + 2 * _attention_width(model)) + 2 * routed + 8 * rows * inner
+    recurrent = length * 4 * 12 * spec.recurrence.channels / tensor if spec.recurrence else 0
+    return 2 * weights + size * numbers + recurrent
+
+
+def _attention_width(model: Model) -> float:
+    spec = model.architecture
+    return (2 * spec.heads + 2 * spec.kv_heads) * spec.head_dim / model.mesh.shape["tensor"]
+
+
+def _expert_rows(model: Model, length: int) -> float:
+    """The tokens that a device's experts take at once, with room for their padding."""
+    assert model.architecture.experts
+    sizes, shards = model.architecture.experts, model.mesh.shape["expert"]
+    choices = math.ceil(length * sizes.active * (ROUND_SHARE if shards > 1 else 1))
+    own = sizes.total // shards
+    return choices + own * best_products(model.dtype).tile_for(choices, own)
+
+
+def _copied_bytes(model: Model) -> int:
+    """With more shards than experts, each matrix is split, and XLA transposes them all before it gathers any."""
+    sizes, shape = model.architecture.experts, model.mesh.shape
+    if not sizes or sizes.total % (shape["fsdp"] * shape["expert"]) == 0:
+        return 0
+    return device_bytes_of([x for name, x in model.weights.items() if ".experts." in name])

@@ -20,6 +20,7 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation.tasks import headline
 from opd_jax.files import copy_file, is_remote, make_folder, write_json
 from opd_jax.fingerprints import checksum
+from opd_jax.parallel.mesh import describe_mesh
 from opd_jax.training.setup import Setup
 
 _SHOWN_ANSWERS = 4
@@ -32,7 +33,7 @@ def check_logging(config: Config) -> None:
 
 def introduce(setup: Setup, start: int) -> None:
     config, loader = setup.config, setup.sizing.loader
-    mesh = " x ".join(f"{name} {size}" for name, size in loader.mesh.shape.items())
+    mesh = describe_mesh(loader.mesh.shape)
     doing = f"Resuming after step {start}" if start else "Training"
     say(f"{doing} on a {jax.default_backend()} mesh of {mesh}, with {loader.attention} attention.")
     if start and config.optimizer.schedule != "constant":

@@ -12,7 +12,7 @@ from opd_jax.config import Config
 from opd_jax.data.chat import Chat
 from opd_jax.data.sources import Conversations, Documents
 from opd_jax.parallel import hosts
-from opd_jax.parallel.chips import this_chip
+from opd_jax.parallel.chips import slices_of, this_chip
 from opd_jax.rollouts.sampler import Sampler
 from opd_jax.training.costs import Lengths, Roles, best_costs
 
@@ -38,7 +38,7 @@ def size_run(
     roles = Roles(models[0].architecture, [teacher.architecture for teacher in models[1:]], shared_base)
     chip = this_chip()
     chip = chip._replace(memory=min(hosts.gather(chip.memory)))
-    costs = best_costs(config, roles, lengths, chip, jax.device_count())
+    costs = best_costs(config, roles, lengths, chip, jax.device_count(), len(slices_of(jax.devices())))
 
     loader = Loader.suited_to(models, costs.mesh, config.dtype, config.attention)
     rollouts = config.batch.prompts * config.batch.samples_per_prompt

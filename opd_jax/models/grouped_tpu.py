@@ -1,0 +1,28 @@
+"""The grouped products on TPU, by JAX's Megablox kernels. Off the TPU, they run in Pallas's interpreter."""
+
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+from jaxtyping import Array, Float, Int
+
+from opd_jax.parallel.devices import platform
+
+Tokens = Float[Array, "tokens _features"]
+Matrices = Float[Array, "experts outputs inputs"]
+Counts = Int[Array, " experts"]
+
+
+def by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:
+    tiling = tile, _block(x.shape[1]), _block(weights.shape[1 if transposed else 2])
+    some = counts.at[0].add(tile * (counts.sum() == 0))  # so that the kernel's grid is never empty
+    y = gmm(x, weights, some, jnp.dtype(result), tiling, transpose_rhs=transposed, interpret=platform() != "tpu")
+    return jnp.where(jnp.arange(len(y))[:, None] < counts.sum(), y, 0)  # the kernel never wrote the rest
+
+
+def by_expert(left: Tokens, right: Tokens, counts: Counts, tile: int) -> Matrices:
+    tiling = tile, _block(left.shape[1]), _block(right.shape[1])
+    return tgmm(left.T, right, counts, jnp.dtype("float32"), tiling, interpret=platform() != "tpu")
+
+
+def _block(side: int) -> int:
+    """A whole side or a multiple of 128, and small enough that a kernel's blocks fit in 16 MiB."""
+    return side if side <= 768 else 512
