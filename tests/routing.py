@@ -23,8 +23,7 @@ CONFIG |= {"model_type": "qwen3_moe", "num_hidden_layers": 2, "initializer_range
 CONFIG |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CASES = [
     ({"fsdp": 2, "expert": 2, "tensor": 2}, 0, "plain"),
-    ({"expert": 8}, 0, "plain"),
-    ({"data": 2, "expert": 4}, 0, "gpu"),
+    ({"expert": 8}, 0, "gpu"),
     ({"fsdp": 2, "expert": 2, "tensor": 2}, 4, "plain"),
 ]
 

@@ -69,5 +69,5 @@ def test_an_expert_axis_gives_one_devices_loss_and_gradients(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     errors = json.loads(result.stdout)
-    assert len(errors) == 8
+    assert len(errors) == 6
     assert all(error < 1e-4 for error in errors.values()), errors

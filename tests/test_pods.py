@@ -144,6 +144,18 @@ def test_the_posts_step_is_planned_near_its_floor(qwen3_8b, devices):
     assert halved.seconds["sample"] < 0.62 * plan.seconds["sample"]
 
 
+@pytest.mark.slow
+def test_the_plan_sends_tokens_to_the_experts_where_gathering_them_is_slower(public_data):
+    def plan(devices, settings):
+        return opd_jax.plan(opd_jax.load_config("reasoning", pair(public_data, *EXPERTS) | settings), devices)
+
+    short = {"sampling.max_new_tokens": 1024, "mesh.tensor": 1}
+    chosen, gathering = plan("v5p:64", short), plan("v5p:64", short | {"mesh.expert": 1})
+    assert f" x expert {chosen.mesh.expert} x " in str(chosen)
+    assert chosen.seconds["score"] < 0.5 * gathering.seconds["score"]
+    assert plan("h100:64", {"mesh.tensor": 1}).mesh.expert == 1  # a long row's arithmetic hides the gathering
+
+
 def following(advice, settings, devices):
     for change in advice:
         if change.startswith("--devices"):

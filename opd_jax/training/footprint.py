@@ -21,8 +21,16 @@ def gathered_shapes(model: Model, dtype: str) -> tuple[WeightShapes, WeightShape
 
 def activation_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> int:
     """The temporaries of one micro-batch with `length` tokens on each row shard, while it is scored or learnt from."""
-    scoring = [_copied_bytes(teacher) + _layer_bytes(teacher, length, backward=False) for teacher in teachers]
+    scoring = [_scoring_bytes(teacher, length) for teacher in teachers]
     return int(max([*scoring, _update_bytes(student, teachers, length, remat)]))
+
+
+def _scoring_bytes(teacher: Model, length: int) -> float:
+    copied: float = _copied_bytes(teacher)
+    if _gathers(teacher):  # XLA first transposes the matrices whose inputs are split, in all layers
+        dense = [x for name, x in teacher.weights.items() if name.startswith("block.") and ".experts." not in name]
+        copied += 2 / 3 * device_bytes_of(dense)
+    return copied + _layer_bytes(teacher, length, backward=False)
 
 
 def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> float:
@@ -44,7 +52,7 @@ def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat:
     per_row = 4 * 4 * min(length, tiles().head) + size * spec.width
     if not student.lora:
         per_row += 2 * 4 * spec.width  # a chunk's gradient, and their sum
-    if student.mesh.shape["fsdp"] * student.mesh.shape["expert"] > 1:
+    if _gathers(student):
         per_row += size * teacher_width + (0 if student.lora else 4 * spec.width)
     head = per_row * spec.vocab_rows / tensor
     at_work = max(_layer_bytes(student, length, backward=True), head)
@@ -65,6 +73,10 @@ def _layer_bytes(model: Model, length: int, backward: bool) -> float:
     numbers = length * (12 * spec.width + 2 * _attention_width(model)) + 2 * routed + 8 * rows * inner
     recurrent = length * 4 * 12 * spec.recurrence.channels / tensor if spec.recurrence else 0
     return 2 * weights + size * numbers + recurrent
+
+
+def _gathers(model: Model) -> bool:
+    return model.mesh.shape["fsdp"] * model.mesh.shape["expert"] > 1
 
 
 def _attention_width(model: Model) -> float:
