@@ -49,7 +49,7 @@ class MixtureOfExperts(nnx.Module):
 
         def run(params: nnx.State, x: Hidden, shares: Routing, chosen: Int[Array, "rows length active"]) -> Hidden:
             flat = [array.reshape(-1, array.shape[-1]) for array in (x, shares, chosen)]
-            own = params["up_proj"]["weight"].shape[0]
+            own = nnx.merge(graph, params).up_proj.weight.shape[0]
             mixed = mix(params, *flat) if own == self.sizes.total else at_their_experts(mix, own, params, *flat)
             return (jax.lax.psum(mixed, sliced_over) if sliced_over else mixed).astype(x.dtype).reshape(x.shape)
 

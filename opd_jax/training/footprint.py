@@ -21,20 +21,11 @@ def gathered_shapes(model: Model, dtype: str) -> tuple[WeightShapes, WeightShape
 
 def activation_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> int:
     """The temporaries of one micro-batch with `length` tokens on each row shard, while it is scored or learnt from."""
-    scoring = [_scoring_bytes(teacher, length) for teacher in teachers]
+    scoring = [_copied_bytes(teacher) + _layer_bytes(teacher, length, backward=False) for teacher in teachers]
     return int(max([*scoring, _update_bytes(student, teachers, length, remat)]))
 
 
-def _scoring_bytes(teacher: Model, length: int) -> float:
-    copied: float = _copied_bytes(teacher)
-    if _gathers(teacher):  # XLA first transposes the matrices whose inputs are split, in all layers
-        dense = [x for name, x in teacher.weights.items() if name.startswith("block.") and ".experts." not in name]
-        copied += 2 / 3 * device_bytes_of(dense)
-    return copied + _layer_bytes(teacher, length, backward=False)
-
-
 def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> float:
-    """The micro-batch's own gradient is among them."""
     spec, tensor, size = student.architecture, student.mesh.shape["tensor"], np.dtype(student.dtype).itemsize
     teacher_width = max((teacher.architecture.width for teacher in teachers), default=0)
 
@@ -56,7 +47,7 @@ def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat:
         per_row += size * teacher_width + (0 if student.lora else 4 * spec.width)
     head = per_row * spec.vocab_rows / tensor
     at_work = max(_layer_bytes(student, length, backward=True), head)
-    return device_bytes_of(student.trainable) + _copied_bytes(student) + kept + at_work
+    return _copied_bytes(student) + kept + at_work
 
 
 def _layer_bytes(model: Model, length: int, backward: bool) -> float:
@@ -93,9 +84,12 @@ def _expert_rows(model: Model, length: int) -> float:
     return choices + own * best_products(model.dtype).tile_for(choices, own)
 
 
-def _copied_bytes(model: Model) -> int:
-    """With more shards than experts, each matrix is split, and XLA transposes them all before it gathers any."""
-    sizes, shape = model.architecture.experts, model.mesh.shape
-    if not sizes or sizes.total % (shape["fsdp"] * shape["expert"]) == 0:
+def _copied_bytes(model: Model) -> float:
+    """Before it gathers any, XLA transposes all layers' matrices whose inputs are split: about two in three."""
+    if not _gathers(model):
         return 0
-    return device_bytes_of([x for name, x in model.weights.items() if ".experts." in name])
+    experts = {name: x for name, x in model.weights.items() if ".experts." in name}
+    others = [x for name, x in model.weights.items() if name.startswith("block.") and name not in experts]
+    sizes, shape = model.architecture.experts, model.mesh.shape
+    whole = not sizes or sizes.total % (shape["fsdp"] * shape["expert"]) == 0  # unless shards outnumber the experts
+    return 2 / 3 * device_bytes_of(others) + (0 if whole else device_bytes_of(experts))
