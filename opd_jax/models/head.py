@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Shaped
 
 from opd_jax.data.batch import Inputs
 from opd_jax.models.attention import PackedRows
@@ -31,7 +31,7 @@ def hidden_states(model: Model, inputs: Inputs, remat: bool = False) -> Hidden:
 
 def head_logprobs(
     hidden: Float[Array, "tokens width"],
-    head: Float[Array, "vocab width"],
+    head: Shaped[Array, "vocab width"],
     dtype: str,
     vocabulary: Vocabulary,
     temperature: float,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from opd_jax.data.batch import Episode
 from opd_jax.models.feed import MicroBatch
@@ -25,7 +25,7 @@ class Softmax(NamedTuple):
     vocabulary: Vocabulary
     temperature: float
 
-    def __call__(self, hidden: Float[Array, "tokens width"], head: Float[Array, "vocab width"]) -> LogProbs:
+    def __call__(self, hidden: Float[Array, "tokens width"], head: Shaped[Array, "vocab width"]) -> LogProbs:
         return head_logprobs(hidden, head, self.dtype, self.vocabulary, self.temperature)
 
 

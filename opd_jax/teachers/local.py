@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from opd_jax.data.batch import Batch, Episode
 from opd_jax.models.feed import MicroBatch
@@ -23,7 +23,7 @@ class WholeScores(NamedTuple):
     """The teacher's whole distribution at every position, kept as its two factors."""
 
     per_position: Hidden
-    head: Float[Array, "vocab width"]
+    head: Shaped[Array, "vocab width"]
 
     def beside(self, student: Given, chunk: Float[Array, "tokens width"], softmax: Softmax) -> Given:
         return student._replace(teacher=softmax.vocabulary.merge_stops(softmax(chunk, self.head)))

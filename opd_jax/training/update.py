@@ -90,7 +90,7 @@ def accumulate_gradients(
 
         # Each layer adds to the sum in place, so that the micro-batch's own gradient never exists whole.
         sums = jax.tree.map(jax.new_ref, gradients)
-        backward.with_refs(sums)(to_hidden)
+        backward.with_refs(sums)(to_hidden)  # type: ignore[attr-defined]
         return student.constrain(jax.tree.map(jax.freeze, sums)), statistics
 
 
