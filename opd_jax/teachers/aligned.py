@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from opd_jax.data.batch import Batch, Episode, Inputs, empty_batch, pack, spread
 from opd_jax.models.feed import MicroBatch, layout_for
@@ -38,7 +38,7 @@ _THREADS = 4  # the tokenizers library works outside Python's lock
 @struct.dataclass
 class AlignedScores:
     per_position: tuple[Hidden, Bool[Array, "rows length"]]  # at the student's columns; and which of them are scored
-    head: Float[Array, "vocab width"]
+    head: Shaped[Array, "vocab width"]
     shared: Int[Array, " student_vocab"]  # see `Aligner.shared`
     vocabulary: Vocabulary = struct.field(pytree_node=False)  # the teacher's
 
