@@ -242,6 +242,7 @@ def test_earlier_turns_are_not_computed_again(in_lookup, monkeypatch):
     assert seen[0].counters.prefilled <= sum(len(episode.prompt) - 1 for episode in episodes) + given
 
 
+@pytest.mark.slow
 def test_rl_trains_on_the_environments_reward_and_resumes_bit_for_bit(in_lookup, tmp_path):
     settings = in_lookup | {"teacher.model": "", "reward.name": "", "steps": 3}
     settings |= {

@@ -79,6 +79,7 @@ def bucket(tmp_path, monkeypatch):
     assert not list(Path.cwd().iterdir()), "a URL was taken for a local path"
 
 
+@pytest.mark.slow
 def test_a_whole_run_in_a_bucket(bucket, distill, finished_run):
     for key in ("student.model", "teacher.model"):
         opd_jax.export(distill[key], f"gs://b/{key}", "float32")

@@ -200,6 +200,7 @@ def test_a_reward_may_ask_about_the_rollout_and_return_parts(distill, mine, prom
     assert "Reward: brevity" in page and "accuracy" not in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "dtype"), [(0, "bfloat16"), (4, "float32")])
 def test_the_teacher_follows_the_student_and_resumes(teacher, prompts, tmp_path, rank, dtype):
     settings = {"student.model": teacher, "data.path": prompts, "teacher.system_prompt": "S", "teacher.ema": 0.99}

@@ -81,6 +81,7 @@ def test_rl_raises_the_reward(world, tmp_path, reward, monkeypatch):
     assert rewards[0] < 0.6 < 0.9 < np.mean(rewards[-5:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("coefficients", "winner"), [((1, 0.01), "no"), ((0.01, 1), "hi")])
 def test_the_larger_coefficient_wins_between_teacher_and_reward(world, tmp_path, coefficients, winner):
     settings = {"student.model": world["torn"], "teacher.model": world["no"], "data.path": world["digits"]}
@@ -94,6 +95,7 @@ def test_the_larger_coefficient_wins_between_teacher_and_reward(world, tmp_path,
     assert replies(tmp_path) == {winner}
 
 
+@pytest.mark.slow
 def test_two_teachers_each_win_on_their_own_source(world, tmp_path):
     settings = {"student.model": world["torn"], "loss.name": "forward_kl", "steps": 100, "optimizer.schedule": "linear"}
     for source, teacher in (("digits", "no"), ("letters", "hi")):
@@ -103,6 +105,7 @@ def test_two_teachers_each_win_on_their_own_source(world, tmp_path):
     assert all(metrics[-1][key] < metrics[0][key] / 4 for key in ("reverse_kl/digits", "reverse_kl/letters"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "own_prompt", [{"teacher.system_prompt": "!!!!"}, {"teacher.context_column": "notes"}], ids=str
 )
@@ -115,6 +118,7 @@ def test_a_distilled_prompt_shows_without_the_prompt(world, tmp_path, own_prompt
     assert replies(tmp_path) == {"yes"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [None, 0, 0.5], ids=["sft", "logits", "gkd"])
 def test_off_policy_distillation_from_sampled_data(world, tmp_path, share):
     data = opd_jax.sample_to_file(
@@ -130,6 +134,7 @@ def test_off_policy_distillation_from_sampled_data(world, tmp_path, share):
     assert np.mean(sampled) == (share or 0)
 
 
+@pytest.mark.slow
 def test_an_earlier_checkpoint_restores_what_was_forgotten(world, teacher, tmp_path):
     forgetful = fine_tuned(world["hi"], teacher, tmp_path / "on", [tiny.conversation(ask, "ho") for ask in DIGITS], 15)
     assert replies(forgetful) == {"ho"}
@@ -138,6 +143,7 @@ def test_an_earlier_checkpoint_restores_what_was_forgotten(world, teacher, tmp_p
     assert replies(tmp_path / "back") == {"hi"}
 
 
+@pytest.mark.slow
 def test_mid_training_learns_documents(student, tmp_path):
     data = tiny.write_rows(tmp_path / "d.jsonl", [{"text": "Zork is red"}, {"text": "Quux was big"}])
     tiny.train("sft", tmp_path / "run", {"student.model": student, "data.path": data, "steps": 60, "lora.rank": 8})

@@ -121,6 +121,7 @@ def test_lora_exports_give_the_trained_model(lora_run, student, teacher, tmp_pat
     assert "embed_tokens" not in (lora_run / "checkpoints" / "2" / "weights" / "_METADATA").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 4, 8])
 def test_a_lora_run_starts_the_next_run(lora_run, distill, teacher, tmp_path, rank):
     tiny.train(

@@ -173,6 +173,7 @@ def test_a_huge_limit_costs_short_rollouts_neither_slots_nor_memory(teacher):
         assert compiled.memory_analysis().temp_size_in_bytes < one_layers_keys, name
 
 
+@pytest.mark.slow
 def test_long_tails_read_only_live_pages_and_three_times_as_many_fit(teacher):
     """In the memory that 16 rollouts of full length take."""
     limit, prompts = 512, [np.full(33, index // 4, np.int32) for index in range(256)]

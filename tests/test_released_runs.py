@@ -29,6 +29,7 @@ def expected(tmp_path, monkeypatch):
     return json.loads((folder / "expected.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_it_resumes_with_its_optimizer_state(expected, name):
     with pytest.raises(opd_jax.UserError, match=r"To resume it, give --config\.loss\.name=sampled_reverse_kl\."):

@@ -19,6 +19,7 @@ from opd_jax.training.progress import Progress
 from opd_jax.training.setup import set_up
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_and_sampled_as_it_was_trained(distill, prompts, tmp_path):
     settings = {
         "data.system_prompt": "Be brief.",

@@ -51,6 +51,7 @@ def test_after_a_crash_each_step_is_logged_once(finished_run, distill, tmp_path)
     assert_same_weights(run.path, finished_run.path)
 
 
+@pytest.mark.slow
 def test_evaluating_during_training_changes_nothing(finished_run, distill, prompts, tmp_path):
     tasks = {"eval.tasks": "kl,qa", "eval.data.kl": prompts, "eval.data.qa": prompts, "eval.max_new_tokens": 8}
     run = tiny.train("distill", tmp_path, distill | tasks | {"steps": 4, "eval.every": 3})
@@ -77,6 +78,7 @@ def test_a_generation_config_does_not_decide_sampling(tmp_path):
     assert len({row["messages"][-1]["content"] for row in rows}) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 4])
 def test_nothing_compiles_after_the_first_step_or_a_restore(distill, tmp_path, rank, caplog):
     settings = distill | {"lora.rank": rank}
