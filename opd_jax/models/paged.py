@@ -43,8 +43,7 @@ def pages_read(lengths: Array, page: int, kernel: str) -> Int[Array, ""]:
         return (-(-counts // _TPU_PAGES_PER_BLOCK)).sum() * _TPU_PAGES_PER_BLOCK
     if kernel == "gpu":
         return counts.sum()
-    group = _PLAIN_PAGES_PER_TURN
-    return -(-counts.sum() // group) * group
+    return -(-counts.sum() // _PLAIN_PAGES_PER_TURN) * _PLAIN_PAGES_PER_TURN
 
 
 def _read(pages: Pages, ids: Int[Array, " count"], dtype: jnp.dtype) -> Float[Array, "count kv_heads page dim"]:

@@ -88,7 +88,7 @@ def accumulate_gradients(
         to_head, (to_hidden, statistics) = map_chunks(run_chunk, inputs, batch.mask)
         gradients = gradients | {name: gradients[name] + value for name, value in student.constrain(to_head).items()}
 
-        # Each layer adds to the sum in place, so that the micro-batch's own gradient never exists whole.
+        # Each layer adds to the sum in place. That saves a whole gradient, unless the `data` axis makes XLA build one.
         sums = jax.tree.map(jax.new_ref, gradients)
         backward.with_refs(sums)(to_hidden)  # type: ignore[attr-defined]
         return student.constrain(jax.tree.map(jax.freeze, sums)), statistics
