@@ -13,9 +13,11 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve, resolve_untrained
 from opd_jax.config import Config, Inference, Sampling
 from opd_jax.errors import DivergedError
+from opd_jax.models.layers import Memory
 from opd_jax.models.paged import PAGED_KERNELS
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import make_mesh
+from opd_jax.rollouts.cache import Memories
 from opd_jax.rollouts.forecast import Demand, predict_counts
 from opd_jax.rollouts.generate import loader_for
 from opd_jax.rollouts.sampler import Sampler, shape_for
@@ -87,6 +89,17 @@ def test_a_pool_so_small_that_rollouts_are_redone_gives_the_same_tokens(model):
         assert gaps(model, cramped.episodes, STOPS_SOMETIMES).max() < 1e-3
 
 
+def test_the_last_few_rollouts_take_a_narrower_program_and_draw_the_same_tokens(model):
+    shape = shape_for(model, ROOMY, len(PROMPTS), 100)
+    wide, narrowing = (
+        Sampler(STOPS_SOMETIMES, ROOMY, 0, 12, 100, shape._replace(tail=tail)).roll_out(model, PROMPTS)
+        for tail in (0, 5)
+    )
+    assert tokens(narrowing.episodes) == tokens(wide.episodes)
+    assert gaps(model, narrowing.episodes, STOPS_SOMETIMES).max() < 1e-3
+    assert narrowing.counters.rows < 0.8 * wide.counters.rows
+
+
 class Environment:
     """Answers three stops with tokens that depend on the text, each within `delay` seconds."""
 
@@ -120,6 +133,13 @@ def test_paused_rollouts_go_on_from_their_pages_whenever_the_replies_come(model)
     given = sum(len(episode.completion) - episode.trained_tokens for episode in late.episodes)
     assert given > 300
     assert late.counters.prefilled <= given + sum(len(prompt) - 1 for prompt in GROUPS)
+
+
+def test_a_narrower_program_leaves_the_state_of_other_slots_alone():
+    memory = Memory(jnp.arange(4.0), jnp.arange(4.0))
+    layer, places = Memories(memory, memory), jnp.array([2, -1, 1])
+    changed = jax.tree.map(lambda x: x + 10, layer.narrowed(places))
+    assert layer.widened(changed, places).slots.matrix.tolist() == [0, 11, 12, 3]
 
 
 def test_the_others_decode_while_one_rollout_is_paused(teacher):
@@ -184,6 +204,8 @@ def test_long_tails_read_only_live_pages_and_three_times_as_many_fit(teacher):
     assert live <= out.counters.cache_read <= 1.25 * live
     while_queued = np.minimum(out.lengths, out.started.max() - out.started).sum() / out.started.max()
     assert while_queued >= 3 * 16
+    fixed_batches = 16 * limits.reshape(-1, 16).max(1).sum()
+    assert limits.sum() <= out.counters.rows < fixed_batches / 2
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from opd_jax.objectives.divergences import pick
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import on_mesh
 from opd_jax.parallel.parts import my_part
-from opd_jax.rollouts.sampler import Sampler
+from opd_jax.rollouts.sampler import Sampler, shape_for
 
 VOCABULARY = Vocabulary(151_669, 151_936, (151_643, 151_645))
 PROMPTS = [np.random.default_rng(length).integers(0, 151_000, length, np.int32) for length in (40, 40, 1, 70, 9)]
@@ -42,7 +42,8 @@ def largest_gap(model, batch):
 
 def uneven_work(folder, tensor):
     model = load(folder, tensor)
-    sampler = Sampler(VOCABULARY, Sampling(max_new_tokens=40, slots=2, tensor=tensor), 0, 5, 70)
+    settings = Sampling(max_new_tokens=40, slots=2, tensor=tensor)
+    sampler = Sampler(VOCABULARY, settings, 0, 5, 70, shape_for(model, settings, 5, 70)._replace(tail=1))
     several = sampler.roll_out(model, PROMPTS, limits=[3, 35, 1, 10, 7]).episodes
     (alone,) = sampler.roll_out(model, PROMPTS[:1], step=1, limits=[30]).episodes  # the other copy has nothing to do
 

@@ -3,6 +3,7 @@
 taskset -c 0 python experiments/benchmark/sampling.py [OUT.json]
 """
 
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -28,8 +29,8 @@ def long_tail(config: dict, rollouts: int, seeds: int) -> dict:
         "refilled": Sampler(never_stops, Sampling(max_new_tokens=LIMIT, slots=BATCH), 0, rollouts),
     }
     prompts = [np.full(PROMPT, index // 4, np.int32) for index in range(rollouts)]
-    for sampler in samplers.values():
-        sampler.roll_out(model, prompts[:1], limits=[1])
+    for sampler, count in itertools.product(samplers.values(), (1, 64)):  # compiles the narrow program and the wide
+        sampler.roll_out(model, prompts[:count], limits=[1] * count)
 
     seconds = dict.fromkeys(("paged", "refilled", "fixed"), 0.0)
     live = read = together = 0.0

@@ -20,6 +20,7 @@ from opd_jax.parallel.storage import storage_dtype, to_storage
 Steps = Float32[Array, "kv_heads dim"]
 Stored = Shaped[Array, "rows length kv_heads dim"]  # keys or values, as the pages hold them
 Slot = Int[Array, ""]  # negative for the latest prompt
+Places = Int[Array, " rows"]  # a slot for each row; negative for an idle one
 Targets = Int[Array, " slots"]  # a page for each slot; negative where there is nothing to do
 
 
@@ -42,6 +43,12 @@ class KeysAndValues(NamedTuple):
         run = per_device(copy, (heads, whole, whole), heads)
         return self._replace(keys=run(self.keys, page, targets), values=run(self.values, page, targets))
 
+    def narrowed(self, places: Places) -> Self:
+        return self  # pages belong to no slot
+
+    def widened(self, narrow: Self, places: Places) -> Self:
+        return narrow
+
 
 class Memories(NamedTuple):
     """A recurrent layer's state in each slot, and after the latest prompt."""
@@ -58,6 +65,15 @@ class Memories(NamedTuple):
             return jnp.where(jnp.expand_dims(targets >= 0, range(1, slots.ndim)), prompt, slots)
 
         return self._replace(slots=jax.tree.map(copy, self.slots, self.prompt))
+
+    def narrowed(self, places: Places) -> Self:
+        return self._replace(slots=jax.tree.map(lambda slots: slots[jnp.maximum(places, 0)], self.slots))
+
+    def widened(self, narrow: Self, places: Places) -> Self:
+        def put(slots: Array, rows: Array) -> Array:
+            return slots.at[places].set(rows, mode="drop", wrap_negative_indices=False)
+
+        return self._replace(slots=jax.tree.map(put, self.slots, narrow.slots))
 
 
 Cache = list[KeysAndValues | Memories]  # by layer

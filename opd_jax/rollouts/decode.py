@@ -35,6 +35,9 @@ class Chunk(NamedTuple):
 
 
 class Slots(NamedTuple):
+    """A row for every slot, in order; or fewer rows, for the slots that `places` names."""
+
+    places: PerSlot
     tokens: PerSlot  # the next input
     positions: PerSlot  # of that input
     budgets: PerSlot  # the most tokens to draw in this call; 0 for an idle slot
@@ -144,7 +147,8 @@ def decode(
 ) -> tuple[Cache, Drawn]:
     """Ticks until the budgets are spent or `patience` rollouts have ended. Every host gets all that was drawn."""
     key = jax.random.fold_in(jax.random.key(seed[0]), seed[1])
-    run = functools.partial(_decode_copy, shape=shape, drawing=drawing)
+    whole = slots.places.shape[1] == shape.slots
+    run = functools.partial(_decode_copy if whole else _decode_some, shape=shape, drawing=drawing)
     cache, drawn = _on_each_copy(run, model, (key, patience), cache, slots)
     everywhere = NamedSharding(model.mesh, PartitionSpec())
     return _placed(cache, model, shape), jax.lax.with_sharding_constraint(drawn, everywhere)
@@ -156,6 +160,15 @@ class _Loop(NamedTuple):
     tokens: PerSlot
     busy: Bool[Array, " slots"]
     going: Bool[Array, ""]
+
+
+def _decode_some(
+    model: Model, shared: tuple[PRNGKeyArray, Array], cache: Cache, slots: Slots, shape: SamplerShape, drawing: Drawing
+) -> tuple[Cache, Drawn]:
+    places = jnp.where(slots.budgets > 0, slots.places, -1)
+    narrow: list[Any] = [layer.narrowed(places) for layer in cache]
+    narrow, drawn = _decode_copy(model, shared, narrow, slots, shape, drawing)
+    return [layer.widened(part, places) for layer, part in zip(cache, narrow, strict=True)], drawn
 
 
 def _decode_copy(
@@ -188,7 +201,7 @@ def _decode_copy(
         any_busy, all_ended = jax.lax.psum(jnp.stack([busy.sum(), ended.sum()]), ROW_AXES)
         return _Loop(cache, drawn, tokens, busy, (any_busy > 0) & (all_ended < patience))
 
-    size, zero = (shape.slots, shape.ticks), jnp.int32(0)
+    size, zero = (len(slots.tokens), shape.ticks), jnp.int32(0)
     nothing = Drawn(jnp.zeros(size, jnp.int32), jnp.zeros(size), jnp.zeros_like(slots.tokens), zero, zero)
     start = _Loop(cache, nothing, slots.tokens, slots.budgets > 0, jnp.bool(True))
     end = jax.lax.while_loop(lambda loop: loop.going, tick, start)

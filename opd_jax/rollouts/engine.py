@@ -25,6 +25,7 @@ Tree = TypeVar("Tree")
 class Counters:
     drawn: list[int]  # tokens, by copy
     ticks: int = 0
+    rows: int = 0  # decoded by each copy over all ticks, idle ones too
     chunks: int = 0  # turns of prefill, which all copies take together
     prefilled: int = 0  # tokens
     cache_read: int = 0  # tokens' worth of pages, by each attention layer
@@ -41,8 +42,8 @@ def blank_chunks(shape: SamplerShape) -> Chunk:
     return Chunk._make([full(0, shape.chunk), full(-1, shape.chunk), full(0, shape.table), full(0)])
 
 
-def idle_slots(shape: SamplerShape) -> Slots:
-    size = (shape.copies, shape.slots)
+def idle_slots(shape: SamplerShape, rows: int) -> Slots:
+    size = (shape.copies, rows)
     return Slots._make([*np.zeros((len(Slots._fields) - 1, *size), np.int32), np.zeros((*size, shape.table), np.int32)])
 
 
@@ -67,16 +68,18 @@ class Engine:
 
     def decode(self, copies: Sequence[Copy], patience: int) -> list[Rollout]:
         """Extends the running rollouts that are not paused, and returns them."""
-        active = {
-            rollout: (index, slot)
-            for index, copy in enumerate(copies)
-            for rollout, slot in copy.running.items()
-            if not rollout.stopped
-        }
-        if not active:
+        going = [[rollout for rollout in copy.running if not rollout.stopped] for copy in copies]
+        if not any(going):
             return []
-        slots: Any = idle_slots(self.shape)
+        few = max(map(len, going)) <= self.shape.tail
+        active = {
+            rollout: (index, row if few else copies[index].running[rollout])
+            for index, rollouts in enumerate(going)
+            for row, rollout in enumerate(rollouts)
+        }
+        slots: Any = idle_slots(self.shape, self.shape.tail if few else self.shape.slots)
         for rollout, place in active.items():
+            slots.places[place] = copies[place[0]].running[rollout]
             slots.tokens[place], slots.positions[place] = rollout.last_token, rollout.cached
             slots.numbers[place], slots.indices[place] = rollout.number, len(rollout.completion)
             slots.budgets[place] = min(rollout.room, self.shape.ticks)
@@ -99,6 +102,7 @@ class Engine:
             rollout.add_drawn(tokens, logprobs, stopped=int(tokens[-1]) in self.drawing.vocabulary.stop_ids)
             self.counters.drawn[place[0]] += count
         self.counters.ticks += int(drawn.ticks[0])
+        self.counters.rows += int(drawn.ticks[0]) * slots.tokens.shape[1]
         self.counters.cache_read += int(drawn.pages_read.sum()) * self.shape.page
         self.counters.most_running = max(self.counters.most_running, len(active))
         return list(active)

@@ -22,6 +22,8 @@ from opd_jax.rollouts.weights import abstract_copy
 # Rollouts are taken to need a third of their limit on average, for the number of slots worth having.
 _SLOTS_PER_FULL_ROLLOUT = 3
 _FEWEST_SLOTS = 64
+_TAIL_SHARE = 4  # of the slots, one in so many
+_TAIL_FROM = 256  # new tokens; with fewer, a second program would not repay its compiling
 _HEADROOM = 1 / 16
 _INDEXABLE = 2**31 - 1  # numbers in one layer's keys, on a device: kernels may count them in 32 bits
 _CPU_POOL_TOKENS = 1 << 16  # a CPU's memory is not ours to fill, and clearing it takes time
@@ -102,6 +104,8 @@ def forecast(model: Model, settings: Sampling, demand: Demand, chip: Chip, free_
         shape = least._replace(slots=slots, pages=enough)
     else:
         shape = least._replace(slots=slots, pages=pages, headroom=int(pages * _HEADROOM))
+    if slots >= _FEWEST_SLOTS and demand.new_tokens >= _TAIL_FROM:
+        shape = shape._replace(tail=slots // _TAIL_SHARE)
     counts = predict_counts(shape, demand)
     return Forecast(shape, _memory(copy, shape), counts, _seconds(copy, shape, demand, counts, chip, per_page))
 

@@ -89,6 +89,8 @@ class Sampler:
         shape = self.shape
         if shape is None or width > round_up(self.prompt_width, shape.chunk):
             shape = shape_for(model, self.settings, max(self.capacity, len(prompts)), max(self.prompt_width, width))
+        if on_stop:  # the two programs round differently, and which one runs would depend on how long the pauses take
+            shape = shape._replace(tail=0)
         copy = model if is_own_copy(model) else sampling_copy(model, copies_mesh(model.mesh, shape.tensor))
         drawing = Drawing(self.vocabulary, self.settings.temperature, self.settings.top_p)
         engine = Engine(copy, shape, drawing, self.seed, step)

@@ -13,6 +13,7 @@ class SamplerShape(NamedTuple):
     chunk: int  # tokens prefilled at once
     dtype: str  # of keys and values
     headroom: int  # pages that admission leaves free, or a rollout would be evicted as soon as it was admitted
+    tail: int = 0  # rows of a second, narrower decoding program, for when few rollouts are left; 0 for none
 
     @property
     def ticks(self) -> int:

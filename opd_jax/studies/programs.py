@@ -44,8 +44,8 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
     copy = abstract_copy(cast.student, mesh)
     cache = abstract_cache(copy, shape)
     drawing = Drawing(_vocabulary(cast), config.sampling.temperature, config.sampling.top_p)
-    slots, seed = _by_rows(idle_slots(shape), mesh), np.zeros(2, np.int32)
-    return {
+    slots, seed = _by_rows(idle_slots(shape, shape.slots), mesh), np.zeros(2, np.int32)
+    programs = {
         "copy": sampling_copy.trace(cast.student, mesh),
         "prefill": prefill.trace(cache, copy, _by_rows(blank_chunks(shape), mesh), shape),
         "fork": fork.trace(
@@ -53,6 +53,10 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
         ),
         "decode": decode_on(platform()).trace(cache, copy, slots, seed, np.int32(1), shape, drawing),
     }
+    if shape.tail:
+        few = _by_rows(idle_slots(shape, shape.tail), mesh)
+        programs["tail"] = decode_on(platform()).trace(cache, copy, few, seed, np.int32(1), shape, drawing)
+    return programs
 
 
 def updating_programs(config: Config, cast: Cast, length: int) -> dict[str, Any]:
