@@ -56,10 +56,11 @@ def build(devices, settings, *programs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-def test_an_h100s_tick_has_no_inner_loop_and_copies_neither_weights_nor_pool(gpu_compiler, qwen3_8b, dtype):
-    built = build("h100:8", qwen3_8b | {"sampling.cache_dtype": dtype}, "decode")
-    tick, shape = built["decode"], built["shape"]
+@pytest.mark.parametrize(("dtype", "program"), [("bfloat16", "decode"), ("int8", "decode"), ("bfloat16", "tail")])
+def test_an_h100s_tick_has_no_inner_loop_and_copies_neither_weights_nor_pool(gpu_compiler, qwen3_8b, dtype, program):
+    built = build("h100:8", qwen3_8b | {"sampling.cache_dtype": dtype}, program)
+    tick, shape = built[program], built["shape"]
+    rows = shape["tail" if program == "tail" else "slots"]
     assert shape["table"] * shape["page"] >= 1024 + 16384
     assert (tick["open_loops"], tick["branches"]) == (1, 0)  # the loop over ticks is the one wait for the host
     assert tick["attention_calls"] == 36
@@ -68,7 +69,7 @@ def test_an_h100s_tick_has_no_inner_loop_and_copies_neither_weights_nor_pool(gpu
     for result in tick["written"]:
         size = math.prod(result["shape"])
         assert size < pool or result["in_place"], result
-        assert size < smallest_matrix or 4096 not in result["shape"] or shape["slots"] in result["shape"], result
+        assert size < smallest_matrix or 4096 not in result["shape"] or rows in result["shape"], result
     assert tick["temporaries"] < pool
 
 
@@ -85,26 +86,26 @@ def test_the_plans_memory_is_the_h100_compilers(gpu_compiler, qwen3_8b):
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_the_steps_lower_for_tpu(qwen3_8b, dtype):
     built = build("v6e:8", qwen3_8b | {"sampling.cache_dtype": dtype})
-    assert built["decode"] == built["update"] == ["tpu_custom_call"]
+    assert built["decode"] == built["tail"] == built["update"] == ["tpu_custom_call"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("models", "chips", "expert", "tensor"),
+    ("models", "chips", "data", "expert", "tensor"),
     [
-        (EXPERTS, 64, 1, 1),
-        (EXPERTS, 64, 4, 2),
-        (DENSE, 8, 1, 1),
-        (DENSE, 8, 1, 2),
-        (HYBRID, 8, 1, 1),
-        (HYBRID, 8, 1, 2),
+        (EXPERTS, 64, 0, 1, 1),
+        (EXPERTS, 64, 0, 4, 2),
+        (DENSE, 8, 1, 1, 1),
+        (DENSE, 8, 1, 1, 2),
+        (DENSE, 16, 2, 1, 2),
+        (HYBRID, 8, 1, 1, 1),
+        (HYBRID, 8, 1, 1, 2),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else None,
 )
-def test_the_updates_memory_is_the_h100_compilers(gpu_compiler, public_data, models, chips, expert, tensor):
-    built = build(
-        f"h100:{chips}", pair(public_data, *models) | {"mesh.expert": expert, "mesh.tensor": tensor}, "update"
-    )
+def test_the_updates_memory_is_the_h100_compilers(gpu_compiler, public_data, models, chips, data, expert, tensor):
+    mesh = {"mesh.data": data, "mesh.expert": expert, "mesh.tensor": tensor}
+    built = build(f"h100:{chips}", pair(public_data, *models) | mesh, "update")
     assert built["fits"] and built["compiled"] < CHIPS["h100"].memory
     assert built["planned"] == pytest.approx(built["compiled"], rel=0.15)
     if models == EXPERTS:

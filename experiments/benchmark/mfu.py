@@ -41,7 +41,7 @@ def report(teacher: Model, student: Model, length: int, per_row: int, remat: boo
     episodes = random_episodes(per_row * row_shards(teacher.mesh), length // per_row)
     (micro_batch,) = micro_batches(episodes, [student, teacher], tokens=length)
     batch, rows = micro_batch.on_devices, teacher.architecture.vocab_rows
-    objective, vocabulary = Objective.of("sampled_reverse_kl"), Vocabulary(rows - 1, rows, (0, 1))
+    objective, vocabulary = Objective.of("reverse_kl"), Vocabulary(rows - 1, rows, (0, 1))
     scores, gradients = score_batch(teacher, batch), zero_gradients(student)
 
     def score() -> None:

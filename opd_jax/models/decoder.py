@@ -113,7 +113,9 @@ class Decoder(nnx.Module):
         return self.norm(x), updated
 
     def _embed(self, tokens: Tokens) -> Hidden:
-        x = rounded(self.embed_tokens.weight[...][tokens], self.dtype, activation_dtype(self.dtype))
+        # Each shard looks up its columns for its replica's rows. Left to itself, XLA builds every row on every device.
+        x = constrain(self.embed_tokens.weight[...][constrain(tokens, "replicas")], "replicas", None, "embed")
+        x = constrain(rounded(x, self.dtype, activation_dtype(self.dtype)), "rows")
         if self.spec.family.scaled_embedding:
             x *= self.spec.width**0.5
         return constrain(x, "rows", "tokens")

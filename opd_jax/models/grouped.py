@@ -10,15 +10,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import next_power_of_2
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array
 
 from opd_jax.models import grouped_gpu, grouped_tpu
+from opd_jax.models.grouped_shapes import Counts, Matrices, Tokens
 from opd_jax.parallel.devices import has_kernels, platform
 from opd_jax.parallel.storage import activation_dtype, rounded
-
-Tokens = Float[Array, "tokens _features"]
-Matrices = Shaped[Array, "experts outputs inputs"]
-Counts = Int[Array, " experts"]  # each a multiple of the tile
 
 
 class Products(NamedTuple):

@@ -7,13 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas
 from jax.experimental.pallas import triton
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
+from opd_jax.models.grouped_shapes import Counts, Matrices, Tokens
 from opd_jax.parallel.devices import platform
-
-Tokens = Float[Array, "tokens _features"]
-Matrices = Float[Array, "experts outputs inputs"]
-Counts = Int[Array, " experts"]  # each a multiple of the tile
 
 _LEAST_SIDE = 16  # of a product on the tensor cores
 _COLUMNS, _DEPTH = 128, 32  # of a block of the result, and of what is summed at a time

@@ -2,13 +2,9 @@
 
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
-from jaxtyping import Array, Float, Int
 
+from opd_jax.models.grouped_shapes import Counts, Matrices, Tokens
 from opd_jax.parallel.devices import platform
-
-Tokens = Float[Array, "tokens _features"]
-Matrices = Float[Array, "experts outputs inputs"]
-Counts = Int[Array, " experts"]
 
 
 def by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:

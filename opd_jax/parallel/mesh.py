@@ -18,6 +18,7 @@ AXIS_NAMES = ("data", "fsdp", "expert", "tensor")
 ROW_AXES = ("data", "fsdp", "expert")
 MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "rows": ROW_AXES,
+    "replicas": ("data",),  # rows, while the other row axes split the width
     "tokens": ("tensor",),  # between layers, where the backward pass keeps them
     "experts": ("expert", "fsdp"),  # whole experts are gathered without a transposition
     "own experts": ("expert",),  # once gathered

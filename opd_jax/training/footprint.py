@@ -47,7 +47,14 @@ def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat:
         per_row += size * teacher_width + (0 if student.lora else 4 * spec.width)
     head = per_row * spec.vocab_rows / tensor
     at_work = max(_layer_bytes(student, length, backward=True), head)
-    return _copied_bytes(student) + kept + at_work
+    return _copied_bytes(student) + kept + at_work + _second_gradient_bytes(student)
+
+
+def _second_gradient_bytes(student: Model) -> float:
+    """With replicas, XLA collects the layers' gradients apart from their running sum, to add them up across those."""
+    if student.mesh.shape["data"] == 1:
+        return 0
+    return device_bytes_of([x for name, x in student.trainable.items() if name.startswith("block.")])
 
 
 def _layer_bytes(model: Model, length: int, backward: bool) -> float:
