@@ -166,9 +166,9 @@ def _decode_some(
     model: Model, shared: tuple[PRNGKeyArray, Array], cache: Cache, slots: Slots, shape: SamplerShape, drawing: Drawing
 ) -> tuple[Cache, Drawn]:
     places = jnp.where(slots.budgets > 0, slots.places, -1)
-    narrow: list[Any] = [layer.narrowed(places) for layer in cache]
-    narrow, drawn = _decode_copy(model, shared, narrow, slots, shape, drawing)
-    return [layer.widened(part, places) for layer, part in zip(cache, narrow, strict=True)], drawn
+    narrow, drawn = _decode_copy(model, shared, [layer.narrowed(places) for layer in cache], slots, shape, drawing)
+    pairs: Any = zip(cache, narrow, strict=True)  # each of one kind
+    return [layer.widened(part, places) for layer, part in pairs], drawn
 
 
 def _decode_copy(
