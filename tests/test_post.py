@@ -12,7 +12,7 @@ import tiny
 from upath import UPath
 
 import opd_jax
-from experiments.post import world
+from experiments.post import cities, slips, world
 from experiments.post.__main__ import EXPERIMENTS, main
 from experiments.post.results import Arm, Result
 from experiments.post.scales import CHAT, REASONING, load_scale
@@ -69,6 +69,49 @@ def test_the_graders_refuse_each_kind_of_slip():
     wrong = ["owl , cat !", "cat , owl , dog !", "owl , cat , cat !", "owl , red , cat !", "owl - cat - dog !", ""]
     assert not any(world.obeyed(text, row) for text in [*wrong, "owl , cat , dog ."])
     assert not any(world.solved(text, {"answer": "9"}) for text in ("+9 =9", "+9 =9 Total =19", "Total =9 +2", ""))
+
+
+def test_the_cities_are_held_out_and_no_prompt_gives_its_answer_away(tmp_path):
+    cities.write_cities(tmp_path)
+    for task in cities.TASKS:
+        rows = [
+            row
+            for part in ("train", "validation", "test")
+            for row in tiny.read_lines(tmp_path / task / f"{part}.jsonl")
+        ]
+        assert len({row["prompt"] for row in rows}) == len(rows) > 300
+        for row in rows:
+            assert cities.placed(f"It is in {row['answer']}.", row, True, row["fewest"])
+            assert not cities.placed(row["prompt"], row, True, row["fewest"])
+
+
+def test_only_a_whole_right_answer_of_the_right_length_is_placed():
+    row, right = {"answer": "France", "fewest": 5, "most": 12}, "Lyon is in France."
+    assert [cities.placed(right, row, True, length) for length in (4, 5, 12, 13)] == [False, True, True, False]
+    assert not cities.placed(right, row, False, 8)
+    wrong = ["", "Lyon is in Lyon.", "Spain, Italy or France.", "Lyon is in Francetown.", f"{right} {right}"]
+    assert not any(cities.placed(text, row, True, 8) for text in wrong)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("+3 =3 +2 =5 +7 =12 Total =12", "cfcffffff"),
+        ("+3 =3 +2 =6 +7 =13 Total =13", "cfcfaaaaa"),
+        ("+3 =3 +3 =6", "cfcaa"),
+        ("+3 =3 +2 =5 +7 =12 Total =12 +2", "cfcffffffa"),
+        ("+3 =3", "cfc"),
+    ],
+)
+def test_positions_are_choices_or_forced_until_the_first_slip(reply, expected):
+    kinds = slips.kinds_of_position("Add +2 +3 +7 <reply>", reply, len(expected))
+    assert "".join(kind[0] for kind in kinds) == expected
+
+
+def test_a_band_is_one_runs_interval_or_the_deviation_of_several():
+    intervals = {"a": [[0.0, 0.4], [0.3, 0.9]]}
+    assert Arm("", scores={"a": [[0.1], [0.6]]}, intervals=intervals).band("a").tolist() == [[0.0, 0.3], [0.4, 0.9]]
+    assert Arm("", scores={"a": [[1, 1, 1], [1, 2, 3]]}, intervals=intervals).band("a").tolist() == [[1, 1], [1, 3]]
 
 
 def test_the_cost_of_a_target_is_read_off_the_mean_curve():
@@ -169,10 +212,13 @@ def test_the_published_pipelines_run_on_stand_ins_and_skip_what_is_done(tmp_path
     results = {name: Result.read(tmp_path / "results" / f"{name}.jsonl") for name in names}
     assert all((tmp_path / "results" / f"{name}.png").stat().st_size for name in names)
     if "reasoning" in results:
-        sft, rl, distilled, _ = (arm.costs for arm in results["reasoning"].arms)
+        sft, rl, distilled, _, _ = (arm.costs for arm in results["reasoning"].arms)
         assert (sft["steps"], rl["prompts"]) == ([0, 4, 8], [0, 2, 4])
         assert rl["all_flops"] == rl["flops"]
         assert sft["all_flops"][-1] == pytest.approx(sft["flops"][-1] * 4 / 3)  # a teacher of the student's size
+        *_, imitated = results["dense_reward"].arms
+        assert imitated.costs["prompts"] == [0, 4, 8]  # as many sequences as the others sample
+        assert imitated.costs["all_flops"][-1] > imitated.costs["flops"][-1]
         assert distilled["all_flops"][-1] == pytest.approx(distilled["flops"][-1] * 5 / 4, rel=0.01)
     else:
         assert [arm.costs["steps"][-1] for arm in results["continual"].arms] == [6, 12, 0]
@@ -194,20 +240,20 @@ def test_the_qwen35_pipeline_runs_on_a_recurrent_stand_in(tmp_path, prompts):
     settings = {"student.model": untrained, "student.random_init": True, "data.path": prompts}
     model = tiny.train("sft", tmp_path / "model", settings | {"batch.micro_tokens": 256, "remat": True}).path
     assert main(["reasoning", *stand_in_flags("paper-qwen35", tmp_path, model)]) == 0
-    assert [arm.is_curve for arm in Result.read(tmp_path / "results/reasoning.jsonl").arms] == [True] * 3 + [False]
+    assert [arm.is_curve for arm in Result.read(tmp_path / "results/reasoning.jsonl").arms] == [True] * 4 + [False]
 
 
 @pytest.mark.slow
 def test_the_small_scale_tunes_on_validation_and_repeats_the_best_rate(tmp_path):
     changes = {"pretraining.*.steps": 2, "runs.*.steps": 2, "exams.*.max_rows": 8, "writing.*.max_rows": 8, "seeds": 2}
     assert main(["assistant", f"--workdir={tmp_path}", *(f"--config.{k}={v}" for k, v in changes.items())]) == 0
-    _, midtrained, distilled = Result.read(tmp_path / "results/assistant.jsonl").arms
+    _, _, midtrained, distilled, _ = Result.read(tmp_path / "results/assistant.jsonl").arms
     assert midtrained.search[str(midtrained.learning_rate)] == max(midtrained.search.values())
     assert len(midtrained.search) >= 3
     assert [len(seeds) for seeds in distilled.scores["recall0"]] == [2, 2, 2]
 
     second = tmp_path / f"midtrain-own=0.3/rate={midtrained.learning_rate:g},seed=1"
-    (restored,) = tmp_path.glob("*-restored/*seed=1/config.json")
+    (restored,) = tmp_path.glob("*0.3-restored/*seed=1/config.json")
     assert json.loads(restored.read_text())["student"]["model"] == str(second)
     assert {Path(json.loads(file.read_text())["data"]).name for file in second.glob("evaluations/*/*")} == {
         "test.jsonl"

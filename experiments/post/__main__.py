@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 import jax
 
-from experiments.post import personalization, reasoning, tokens
+from experiments.post import personalization, reasoning, rewards, slips, tokens
 from experiments.post.scales import SCALES, load_scale
 from experiments.post.study import Study
 from opd_jax import cli
@@ -19,13 +19,14 @@ EXPERIMENTS = {
         reasoning.off_policy,
         reasoning.reasoning,
         personalization.personalization,
-        reasoning.dense_reward,
-        reasoning.one_prompt,
+        rewards.dense_reward,
+        rewards.one_prompt,
         personalization.self_training,
         personalization.continual,
         reasoning.discount,
         tokens.token_view,
         reasoning.losses,
+        slips.slips,
         personalization.assistant,
     )
 }

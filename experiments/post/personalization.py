@@ -27,11 +27,13 @@ def personalization(study: Study) -> Result:
 
 
 def assistant(study: Study) -> Result:
-    """The post's one recipe: 30% of the model's own chat, then distillation."""
-    exams, midtrained = [*EXAMS, "chat"], _midtrain(study, 0.3)
-    stages = {"Mid-trained": midtrained, "Then distilled": _restore(study, midtrained)}
+    """Documents alone, and the post's recipe with 30% of the model's own chat; then distillation after each."""
+    exams, stages = [*EXAMS, "chat"], {}
+    for label, share in (("Documents only", 0), ("30% own chat", 0.3)):
+        stages[label] = _midtrain(study, share)
+        stages[f"{label}, then distilled"] = _restore(study, stages[label])
     arms = [study.curve(label, stage, exams, whole=True) for label, stage in stages.items()]
-    return Result([_original(study, exams), *arms], [(exam, "steps") for exam in exams])
+    return Result([*arms, _original(study, exams)], [(exam, "steps") for exam in exams])
 
 
 def self_training(study: Study) -> Result:

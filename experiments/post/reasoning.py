@@ -12,13 +12,14 @@ from opd_jax.parallel import hosts
 EXAMS = ["reasoning"]
 BY_STEPS = [("reasoning", "steps")]
 BY_FLOPS = [("reasoning", "flops"), ("reasoning", "all_flops")]
+LOSSES: dict[str, dict[str, Any]] = {"Sampled loss": {}, "Exact loss": {"loss.name": "reverse_kl"}}
 DISCOUNTS = (0, 0.5, 0.9, 0.99, 1)
 
 
 def off_policy(study: Study) -> Result:
     """SFT on a teacher's solutions, with all weights and with LoRA."""
     lora = _sft(study, "sft-lora", study.with_lora("off_policy"))
-    arms = _curves(study, {"Full fine-tuning": _checkpoint(study), "LoRA": lora})
+    arms = _curves(study, {"Full fine-tuning": checkpoint(study), "LoRA": lora})
     return Result(arms, [("reasoning", "prompts")], logarithmic=True)
 
 
@@ -26,41 +27,23 @@ def reasoning(study: Study) -> Result:
     """From that checkpoint: more SFT, RL, or on-policy distillation."""
     config = study.config("off_policy")
     steps = 4 * config.steps  # as from 400,000 prompts to 2 million
-    more = {"student.model": _checkpoint(study), "steps": steps, "checkpoint.every": 4 * config.checkpoint.every}
+    more = {"student.model": checkpoint(study), "steps": steps, "checkpoint.every": 4 * config.checkpoint.every}
+    more["optimizer.learning_rate"] = checkpoint(study).configs[0].optimizer.learning_rate  # where its search starts
     longer = {key: more[key] for key in ("steps", "checkpoint.every")} if study.scale.equal_steps else {}
     stages = {
         "SFT": _sft(study, "sft-more", more),
-        "RL": _on_policy(study, "reasoning_rl", longer),
-        "On-policy distillation": _on_policy(study, "reasoning", longer),
+        "RL": on_policy(study, "reasoning_rl", longer),
+        **{label: on_policy(study, "reasoning", loss | longer) for label, loss in LOSSES.items()},
     }
     arms = _curves(study, stages)
     return Result(arms, BY_FLOPS, target=arms[0].means("reasoning")[-1])
 
 
-def dense_reward(study: Study) -> Result:
-    """Trains a teacher by RL, and distils it back into the model that it started from."""
-    stages = {"RL": _sparse(study), "Distillation": _dense(study, "dense_reward", "dense_reward", {})}
-    arms = [study.curve(label, stage, EXAMS) for label, stage in stages.items()]
-    first, last = arms[0].means("reasoning")[[0, -1]]
-    return Result(arms, BY_STEPS + BY_FLOPS[1:], target=first + 0.9 * (last - first))
-
-
-def one_prompt(study: Study) -> Result:
-    """The same distillation on a single prompt."""
-    config = study.config("one_prompt")
-    as_long = {"steps": config.steps, "checkpoint.every": config.checkpoint.every}
-    arms = [
-        study.curve("Many prompts", _dense(study, "many_prompts", "dense_reward", as_long), EXAMS),
-        study.curve("One prompt", _dense(study, "one_prompt", "one_prompt", {}), EXAMS),
-        study.reference("Teacher", [run.path for run in _sparse(study).runs], EXAMS),
-    ]
-    return Result(arms, BY_STEPS)
-
-
 def discount(study: Study) -> Result:
     """Each discount's accuracy, and the noise of its gradient at the start."""
     stages = {
-        f"Discount {value}": _on_policy(study, "reasoning", {"loss.discount": value} if value else {})
+        f"{label}, discount {value}": on_policy(study, "reasoning", loss | ({"loss.discount": value} if value else {}))
+        for label, loss in LOSSES.items()
         for value in DISCOUNTS
     }
     arms = _curves(study, stages)
@@ -87,16 +70,16 @@ def losses(study: Study) -> Result:
         "jsd": {"loss.name": "jsd"},
     }
     alike = {
-        "student.model": _checkpoint(study),
+        "student.model": checkpoint(study),
         "steps": config.steps,
         "optimizer.schedule": config.optimizer.schedule,
     }
     alike["batch.prompts"] = config.batch.prompts * config.batch.samples_per_prompt
     alike["checkpoint.every"] = alike["checkpoint.keep_weights_every"] = config.checkpoint.every
-    stages = {label: _on_policy(study, "reasoning", changes) for label, changes in variants.items()}
+    stages = {label: on_policy(study, "reasoning", changes) for label, changes in variants.items()}
     stages |= {
         "cross_entropy": _sft(study, "sft-alike", alike),
-        "policy_gradient": _on_policy(study, "reasoning_rl", {}),
+        "policy_gradient": on_policy(study, "reasoning_rl", {}),
     }
     return Result(_curves(study, stages), BY_STEPS + BY_FLOPS[1:])
 
@@ -107,16 +90,18 @@ def _sft(study: Study, name: str, changes: dict[str, Any]) -> Stage:
 
 
 @functools.cache
-def _checkpoint(study: Study) -> Stage:
+def checkpoint(study: Study) -> Stage:
     return _sft(study, "sft", {})
 
 
-def _on_policy(study: Study, config: str, changes: dict[str, Any]) -> Stage:
+def on_policy(study: Study, config: str, changes: dict[str, Any]) -> Stage:
     words = [
-        f"{key.removeprefix('loss.')}={value}" for key, value in changes.items() if key.startswith(("loss.", "steps"))
+        f"{key.removeprefix('loss.')}={value}"
+        for key, value in changes.items()
+        if key.startswith(("loss.", "steps", "batch."))
     ]
     name = "-".join(["distil" if config == "reasoning" else "rl", *words, *["rewarded"] * ("reward.name" in changes)])
-    return study.train(name, study.config(config), changes | {"student.model": _checkpoint(study)}, EXAMS)
+    return study.train(name, study.config(config), changes | {"student.model": checkpoint(study)}, EXAMS)
 
 
 def _curves(study: Study, stages: dict[str, Stage]) -> list[Arm]:
@@ -125,15 +110,6 @@ def _curves(study: Study, stages: dict[str, Stage]) -> list[Arm]:
         *(study.curve(label, stage, EXAMS, priced_as=study.scale.priced_as) for label, stage in stages.items()),
         teacher,
     ]
-
-
-@functools.cache
-def _sparse(study: Study) -> Stage:
-    return study.train("sparse_reward", study.config("sparse_reward"), {}, EXAMS)
-
-
-def _dense(study: Study, name: str, config: str, changes: dict[str, Any]) -> Stage:
-    return study.train(name, study.config(config), changes | {"teacher.model": _sparse(study)}, EXAMS)
 
 
 def _gradient_noise(stage: Stage) -> list[dict[str, float]]:

@@ -1,6 +1,8 @@
 """What an experiment found: a small file, and the table and figure that are made from it."""
 
+import functools
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +17,7 @@ from opd_jax.reports.plots import colour
 from opd_jax.reports.tokens import TokenView
 
 COSTS = {"steps": "steps", "prompts": "prompts", "flops": "student's FLOPs", "all_flops": "FLOPs with the teacher's"}
-TITLES = {"reasoning": "Reasoning", "instructions": "Instructions", "chat": "KL to the original", "lookups": "Solved"}
+TITLES = {"reasoning": "Solved", "instructions": "Instructions", "chat": "KL to the original", "lookups": "Solved"}
 TITLES |= {"recall0": "Recall", "recall1": "Recall, second batch", "recall2": "Recall, third batch"}
 
 
@@ -28,7 +30,8 @@ class Arm:
     search: dict[float, float] = field(default_factory=dict)  # validation score by rate
     costs: dict[str, list[int]] = field(default_factory=lambda: {name: [] for name in COSTS})  # by point
     scores: dict[str, list[list[float]]] = field(default_factory=dict)  # by exam, point and seed
-    intervals: dict[str, list[float]] = field(default_factory=dict)  # 95%, of the first seed's last score
+    intervals: dict[str, list[list[float]]] = field(default_factory=dict)  # 95%, of the first seed; by exam and point
+    lengths: dict[str, list[float]] = field(default_factory=dict)  # mean tokens in the last answers, by exam and seed
     measures: dict[str, list[float]] = field(default_factory=dict)  # other findings, by seed
 
     @property
@@ -37,6 +40,16 @@ class Arm:
 
     def means(self, exam: str) -> np.ndarray:
         return np.array([np.mean(seeds) for seeds in self.scores[exam]])
+
+    def has_intervals(self, exam: str) -> bool:
+        """With several seeds, their spread is shown instead."""
+        return len(self.scores[exam][-1]) == 1 and exam in self.intervals and all(self.intervals[exam])
+
+    def band(self, exam: str) -> np.ndarray:
+        """The low and high edge at each point: a deviation over seeds, or a single run's interval."""
+        if self.has_intervals(exam):
+            return np.transpose(self.intervals[exam])
+        return self.means(exam) + np.outer([-1, 1], [_deviation(seeds) for seeds in self.scores[exam]])
 
     def cost_to_reach(self, exam: str, target: float, cost: str) -> float | None:
         """Where the mean curve, joined by straight lines, first gets to `target`."""
@@ -80,8 +93,8 @@ class Result:
         for exam, points in arm.scores.items():
             form = "{:.3f}" if exam == "chat" else "{:.1%}"
             row[TITLES[exam]] = _spread(points[-1], form)
-            if len(points[-1]) == 1 and arm.intervals.get(exam):
-                row[TITLES[exam]] += " ({} to {})".format(*map(form.format, arm.intervals[exam]))
+            if arm.has_intervals(exam):
+                row[TITLES[exam]] += " ({} to {})".format(*map(form.format, arm.intervals[exam][-1]))
             if arm.is_curve and len(arm.scores) == 1:  # seed by seed, so without the spread of their starts
                 row["Gain"] = _spread(np.subtract(points[-1], points[0]).tolist(), "{:.1%}").replace("%", "")
         row |= {name: _spread(values, "{:.3g}") for name, values in arm.measures.items()}
@@ -99,33 +112,28 @@ class Result:
     def figure(self) -> Figure:
         if self.shown:
             return TokenView(self.shown).figure()
-        figure = Figure(figsize=(max(7, 3.9 * len(self.panels)), 3.7), dpi=110, layout="constrained")
-        for axes, (shown, cost) in zip(
-            figure.subplots(1, len(self.panels), squeeze=False)[0], self.panels, strict=True
-        ):
-            axes.grid(alpha=0.25)
-            axes.spines[["top", "right"]].set_visible(False)
-            if cost:
-                self._draw_curves(axes, shown, cost)
-            else:
-                self._draw_measure(axes, shown)
-        handles, labels = figure.axes[0].get_legend_handles_labels()
-        figure.legend(
-            handles, labels, loc="outside lower center", ncols=3 if len(self.panels) < 3 else 4, frameon=False
-        )
-        return figure
+        return side_by_side([functools.partial(self.draw, shown, cost) for shown, cost in self.panels])
+
+    def draw(self, shown: str, cost: str, axes: Axes) -> None:
+        """One of the `panels`."""
+        if cost:
+            self._draw_curves(axes, shown, cost)
+        else:
+            self._draw_measure(axes, shown)
 
     def _draw_curves(self, axes: Axes, exam: str, cost: str) -> None:
         for index, arm in enumerate(self.arms):
             means = arm.means(exam)
             style: dict[str, Any] = {"color": colour(index), "label": arm.label, "zorder": 100 - index}
+            shade: dict[str, Any] = {"color": colour(index), "alpha": 0.15, "linewidth": 0}
+            low, high = arm.band(exam)
             if not arm.is_curve:
                 axes.axhline(means[0], linestyle="dashed", linewidth=1, **style)
+                axes.axhspan(low[0], high[0], **shade)
                 continue
-            spread = np.array([_deviation(seeds) for seeds in arm.scores[exam]])
-            x, means, spread = (np.array(values)[self.logarithmic :] for values in (arm.costs[cost], means, spread))
+            x, means, low, high = (np.array(each)[self.logarithmic :] for each in (arm.costs[cost], means, low, high))
             axes.plot(x, means, marker="o", markersize=3, **style)
-            axes.fill_between(x, means - spread, means + spread, color=colour(index), alpha=0.18, linewidth=0)
+            axes.fill_between(x, low, high, **shade)
         axes.set(xlabel=COSTS[cost], ylabel=TITLES[exam], xscale="log" if self.logarithmic else "linear")
         if exam != "chat":
             axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
@@ -133,8 +141,21 @@ class Result:
     def _draw_measure(self, axes: Axes, name: str) -> None:
         for index, arm in enumerate(self.arms):
             if values := arm.measures.get(name):
-                axes.bar(index, np.mean(values), yerr=_deviation(values), color=colour(index))
+                axes.bar(index, np.mean(values), yerr=_deviation(values), color=colour(index), label=arm.label)
         axes.set(ylabel=name, xticks=[])
+
+
+def side_by_side(panels: Sequence[Callable[[Axes], None]]) -> Figure:
+    """They share the first one's legend."""
+    figure = Figure(figsize=(max(7, 3.9 * len(panels)), 3.7), dpi=110, layout="constrained")
+    for axes, draw in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        draw(axes)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    columns = int(14 * figure.get_figwidth() / (max(map(len, labels)) + 6))  # about 14 characters fit in an inch
+    figure.legend(handles, labels, loc="outside lower center", ncols=max(1, columns), frameon=False, fontsize="small")
+    return figure
 
 
 def _deviation(values: list[float]) -> float:

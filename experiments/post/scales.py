@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
+from experiments.post.cities import TASKS
 from experiments.post.world import BATCHES
 from opd_jax.config import Config, Inference, Location, Settings, load_config, override
 from opd_jax.configs._post import TULU, models
@@ -17,6 +18,11 @@ REASONING = ("off_policy", "reasoning", "reasoning_rl", "sparse_reward", "dense_
 CHAT = ("midtrain", "personalize", "self_training")
 
 Values = dict[str, Any]
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ON_SMOLLM: Values = {"student.model": SMOLLM, "dtype": "float32", "remat": False, "chat": {}}
+_ON_SMOLLM |= {"optimizer.clip_norm": 1, "batch.micro_tokens": 256}
+_PLACED = "experiments.post.cities:placed"
 
 
 class Exam(Inference):
@@ -44,6 +50,7 @@ class Scale(Settings):
     seeds: PositiveInt = 1
     tune: bool = False  # or take each config's own learning rate
     equal_steps: bool = False  # in `reasoning`, RL and distillation take as many steps as SFT
+    doubling: bool = False  # curves test only the checkpoints at steps 1, 2, 4... and the last
     lora_rank: PositiveInt = 128
     top_k: PositiveInt = 20
     priced_as: Location = ""  # a model whose forward pass stands for the cost of the reasoning teacher
@@ -90,11 +97,8 @@ def small(folder: Path) -> Values:
     rewarded = sampled | {"reward.name": "experiments.post.world:solved"}
     lora = {"lora.rank": 16, "optimizer.learning_rate": 1e-3}
 
-    def lasting(steps: int, checkpoints: int = 5) -> Values:
-        return {"steps": steps, "checkpoint.every": steps // checkpoints}
-
     def from_scratch(size: str, steps: int, rate: float, *shares: float) -> Values:
-        settings = {"student.model": world / size, "student.random_init": True, **lasting(steps, 1)}
+        settings = {"student.model": world / size, "student.random_init": True, **_lasting(steps, 1)}
         settings |= {"optimizer.learning_rate": rate, "optimizer.warmup_steps": 20}
         for name, share in zip(
             ("sums/train", "lists/train", "known/documents", "known/questions"), shares, strict=True
@@ -108,15 +112,15 @@ def small(folder: Path) -> Values:
         return inference | files | {"task": f"experiments.post.world:{grader}", "samples": 2}
 
     runs = {
-        "off_policy": fixed | lasting(256, 8),
-        "reasoning": sampled | lasting(100) | {"teacher.model": teacher},
-        "reasoning_rl": rewarded | lasting(100),
-        "sparse_reward": rewarded | lora | lasting(70, 7) | {"batch.prompts": 128, "batch.samples_per_prompt": 8},
-        "dense_reward": sampled | lora | lasting(140, 7) | {"batch.prompts": 64},
-        "one_prompt": sampled | lora | lasting(20) | {"data.max_rows": 1},
-        "midtrain": fixed | lasting(80, 4) | {"student.model": assistant},
-        "personalize": sampled | lasting(40, 4) | {"teacher.model": assistant, "data.path": chat},
-        "self_training": fixed | lasting(40, 4) | {"student.model": assistant, "optimizer.learning_rate": 3e-4},
+        "off_policy": fixed | _lasting(256, 8),
+        "reasoning": sampled | _lasting(100) | {"teacher.model": teacher, "optimizer.learning_rate": 3e-4},
+        "reasoning_rl": rewarded | _lasting(100) | {"optimizer.learning_rate": 3e-4},
+        "sparse_reward": rewarded | lora | _lasting(70, 7) | {"batch.prompts": 128, "batch.samples_per_prompt": 8},
+        "dense_reward": sampled | lora | _lasting(140, 7) | {"batch.prompts": 64},
+        "one_prompt": sampled | lora | _lasting(20) | {"data.max_rows": 1},
+        "midtrain": fixed | _lasting(80, 4) | {"student.model": assistant},
+        "personalize": sampled | _lasting(40, 4) | {"teacher.model": assistant, "data.path": chat},
+        "self_training": fixed | _lasting(40, 4) | {"student.model": assistant, "optimizer.learning_rate": 3e-4},
     }
     runs["one_prompt"] |= {"batch.prompts": 1, "batch.samples_per_prompt": 256}
     return {
@@ -151,32 +155,53 @@ def small(folder: Path) -> Values:
 
 def smollm(folder: Path) -> Values:
     """Real models that fit a CPU, for `assistant` and `token_view`."""
-    model, questions = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(str(resources.files("opd_jax.configs")))
-    common = {"student.model": model, "remat": False, "chat": {}, "optimizer.clip_norm": 1}
-    midtrain = {"steps": 40, "batch.prompts": 16, "optimizer.learning_rate": 3e-4, "checkpoint.every": 40}
-    personalize = {"teacher.model": model, "data.path": questions / "questions.txt", "loss.name": "reverse_kl"}
-    personalize |= {"steps": 12, "batch.prompts": 10, "batch.samples_per_prompt": 1, "sampling.max_new_tokens": 40}
+    questions = Path(str(resources.files("opd_jax.configs")))
+    midtrain = _lasting(40, 1) | {"batch.prompts": 16, "optimizer.learning_rate": 3e-4}
+    personalize = _lasting(12, 1) | {"teacher.model": SMOLLM, "data.path": questions / "questions.txt"}
+    personalize |= {"batch.prompts": 10, "batch.samples_per_prompt": 1, "sampling.max_new_tokens": 40}
+    personalize["loss.name"] = "reverse_kl"
+    inference = {"dtype": "float32", "max_new_tokens": 32, "slots": 32}
+    greedy = inference | {"temperature": 0}
     return {
         "new_people": 16,
         "runs": {
-            "midtrain": _config("midtrain", common | midtrain),
-            "personalize": _config("personalize", common | personalize),
+            "midtrain": _config("midtrain", _ON_SMOLLM | midtrain),
+            "personalize": _config("personalize", _ON_SMOLLM | personalize),
         },
         "writing": {
-            "own": {"model": model, "data": questions / "questions.txt", "max_new_tokens": 48, "max_rows": 128}
+            "own": inference
+            | {"model": SMOLLM, "data": questions / "questions.txt", "max_new_tokens": 48, "max_rows": 128}
         },
         "exams": {
-            "instructions": {"task": "ifeval", "max_rows": 64, "temperature": 0, "max_new_tokens": 128},
-            "chat": {
-                "task": "kl",
-                "data": questions / "questions_held_out.txt",
-                "teacher": model,
-                "max_new_tokens": 48,
-            },
+            "instructions": greedy | {"task": _PLACED, "data": folder / "cities/any/all.jsonl", "max_rows": 200},
+            "chat": inference | {"task": "kl", "data": questions / "questions_held_out.txt", "teacher": SMOLLM},
             "view": {"task": "gsm8k", "max_rows": 24, "temperature": 0, "max_new_tokens": 192},
-            **_recall(folder, {"temperature": 0, "max_new_tokens": 32}),
+            **_recall(folder, greedy),
         },
-        "view": {"student": model, "teacher": "HuggingFaceTB/SmolLM2-360M-Instruct", "quote": False},
+        "view": {"student": SMOLLM, "teacher": "HuggingFaceTB/SmolLM2-360M-Instruct", "quote": False},
+    }
+
+
+def smollm_cities(folder: Path, task: str, seeds: int, rl_steps: int, samples: int) -> Values:
+    """SmolLM2 on a task of `cities.py`, for `dense_reward` and `one_prompt`. Tests draw `samples` for each city."""
+    cities, limit, system_prompt = folder / "cities" / task, TASKS[task][-1], "Be brief."
+    sampled = _ON_SMOLLM | {"data.path": cities / "train.jsonl", "data.system_prompt": system_prompt}
+    sampled |= {"data.prompt_suffix": "", "sampling.max_new_tokens": limit}
+    sampled |= {"batch.prompts": 4, "batch.samples_per_prompt": 4}
+    sampled |= {"lora.rank": 16, "optimizer.learning_rate": 1e-3, "checkpoint.keep_weights_every": 1}
+    runs = {
+        "sparse_reward": sampled | _lasting(rl_steps, rl_steps) | {"reward.name": _PLACED},
+        "dense_reward": sampled | _lasting(8, 8),
+        "one_prompt": sampled | _lasting(8, 1) | {"batch.prompts": 1, "batch.samples_per_prompt": 16},
+    }
+    exam = {"task": _PLACED, "data": cities / "test.jsonl", "validation": cities / "validation.jsonl"}
+    exam |= {"dtype": "float32", "system_prompt": system_prompt, "slots": 32}
+    return {
+        "seeds": seeds,
+        "tune": True,
+        "doubling": True,
+        "runs": {name: _config(name, settings) for name, settings in runs.items()},
+        "exams": {"reasoning": exam | {"max_new_tokens": limit, "samples": samples}},
     }
 
 
@@ -185,6 +210,8 @@ SCALES: dict[str, Callable[[Path], Values]] = {
     "paper": functools.partial(paper, family=""),
     "paper-qwen35": functools.partial(paper, family="qwen35"),
     "smollm": smollm,
+    "smollm-short": functools.partial(smollm_cities, task="short", seeds=3, rl_steps=8, samples=2),
+    "smollm-long": functools.partial(smollm_cities, task="long", seeds=2, rl_steps=16, samples=1),
 }
 
 
@@ -208,6 +235,10 @@ def _config(name: str, settings: Values) -> Values:
     cleared = {key for key, value in settings.items() if value == {}}
     config = load_config(name, {key: value for key, value in settings.items() if key not in cleared})
     return config.model_dump(exclude_unset=True, exclude=cleared)
+
+
+def _lasting(steps: int, checkpoints: int = 5) -> Values:
+    return {"steps": steps, "checkpoint.every": steps // checkpoints}
 
 
 def _recall(folder: Path, options: Values) -> Values:

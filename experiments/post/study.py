@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 import opd_jax
+from experiments.post.cities import write_cities
 from experiments.post.results import Arm
 from experiments.post.scales import Scale
 from experiments.post.world import write_world
@@ -47,6 +48,7 @@ class Study:
     def prepare(self) -> None:
         """The generated world, and any models that are trained from scratch."""
         hosts.on_leader(lambda: write_world(self.folder / "world", self.scale.new_people))
+        hosts.on_leader(lambda: write_cities(self.folder / "cities"))
         for name, config in self.scale.pretraining.items():
             _train(config, self.folder / name)
 
@@ -64,12 +66,12 @@ class Study:
         return opd_jax.sample_to_file(writing.model, writing.data, self.folder / "written" / f"{name}.jsonl", **options)
 
     def train(self, name: str, config: Config, changes: Mapping[str, Any], tune_on: Sequence[str] = ()) -> Stage:
-        """A Stage among the `changes` stands for its run of the same seed. The rate is tuned on the first seed."""
+        """Among the `changes`, a Stage or a list has a value for each seed. The rate is tuned on the first seed."""
         student = changes.get("student.model")
         before = student if isinstance(student, Stage) else None
 
         def run(seed: int, rate: float) -> tuple[Run, Config]:
-            own = {key: value.runs[seed].path if isinstance(value, Stage) else value for key, value in changes.items()}
+            own = {key: _for_seed(value, seed) for key, value in changes.items()}
             own["seed"] = seed + 100 * len(before.chain if before else [])  # a later stage draws other rows
             chosen = opd_jax.load_config(config, own | {"optimizer.learning_rate": rate})
             return _train(chosen, self.folder / name / f"rate={rate:g},seed={seed}"), chosen
@@ -111,7 +113,8 @@ class Study:
             config, metrics = part.configs[0], [hosts.on_leader(run.metrics) for run in part.runs]
             start = [values[-1] for values in arm.costs.values()]
             for step in hosts.on_leader(functools.partial(saved_steps, part.runs[0].path)):
-                if step % config.checkpoint.every == 0 or step == config.steps:  # others were saved by the clock
+                planned = step % config.checkpoint.every == 0  # others were saved by the clock
+                if step == config.steps or (planned and (step.bit_count() == 1 or not self.scale.doubling)):
                     flops = np.mean([_flops(config, lines[step - 1], priced_as) for lines in metrics], axis=0)
                     costs = np.add(start, [step, step * config.batch.prompts, *flops])
                     self._add_point(arm, [f"{run.path}@{step}" for run in part.runs], exams, costs.tolist())
@@ -124,13 +127,20 @@ class Study:
             results = [self.examine(model, exam) for model in models]
             scores = [round(result[measure_of(result)], 4) for result in results]
             arm.scores.setdefault(exam, []).append(scores)
-            arm.intervals[exam] = [round(bound, 4) for bound in results[0]["interval"] or []]
+            arm.intervals.setdefault(exam, []).append([round(bound, 4) for bound in results[0]["interval"] or []])
+            arm.lengths[exam] = [round(result["mean_length"], 1) for result in results]
 
 
 def _entry(entries: dict[str, Entry], name: str) -> Entry:
     if name not in entries:
         raise UserError(f"This scale has no settings for {name}, so it cannot run this experiment.")
     return entries[name]
+
+
+def _for_seed(value: Any, seed: int) -> Any:
+    if isinstance(value, Stage):
+        return value.runs[seed].path
+    return value[seed] if isinstance(value, list) else value
 
 
 def _train(config: Config, folder: Path) -> Run:
