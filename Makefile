@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: quickstart test test-all lint bench bench-gpu
+.PHONY: quickstart test test-all test-gpu lint bench bench-gpu
 
 quickstart: $(VENV)/.installed
 	$(BIN)/opd train --config quickstart --workdir runs/quickstart
@@ -13,6 +13,12 @@ test: $(VENV)/.installed-dev
 
 test-all: test $(VENV)/.installed-reference $(VENV)/gpu-compiler
 	$(PYTEST) --dist load -m "slow or reference"
+
+# On the accelerator that is there. With PY=python3 it uses that interpreter's packages, and installs nothing.
+test-gpu: WORKERS = 4
+test-gpu: $(if $(PY),,$(VENV)/.installed-dev $(VENV)/.installed-cuda)
+	OPD_TEST_DEVICE=1 HF_HUB_OFFLINE=1 $(or $(PY),$(BIN)/python) -m pytest -q -n $(WORKERS) --dist loadfile \
+		-m "kernels or not (slow or reference)" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

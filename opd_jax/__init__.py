@@ -6,6 +6,9 @@ from typing import Any
 
 # Only tokenizers and configs are used, so its advice to install PyTorch would mislead.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+# JAX takes 75% of a GPU, and reads this when it first opens one. It refuses to have both names set.
+if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
 
 # Imported on first use, so that `opd --help` and the grading processes start at once.
 _EXPORTS = {

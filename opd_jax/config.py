@@ -284,6 +284,8 @@ class Config(Settings):
     dtype: Dtype = "bfloat16"
     remat: bool = False
     attention: Attention = "auto"
+    deterministic: bool = False
+    offload: bool = True
     batch: BatchSize = BatchSize()
     sampling: Sampling = Sampling()
     loss: LossChoice = LossChoice()

@@ -7,11 +7,12 @@ import sys
 import jax
 import jax.numpy as jnp
 
-from opd_jax.data.batch import Inputs
+from opd_jax.data.batch import FEW, Inputs
+from opd_jax.kernels.table import best_kernels
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.models.head import hidden_states
-from opd_jax.models.kernels import best_kernels
 from opd_jax.models.model import Model
+from opd_jax.models.placement import job_for
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import make_mesh, on_mesh, sharding
 from opd_jax.studies.compiler import absent_devices
@@ -31,24 +32,26 @@ GEMMA3 = {
 }
 
 
-def traced(devices):
+def traced(devices, few=False):
     spec = read_architecture(normalise_config(GEMMA3))
     mesh = make_mesh(data=2, tensor=2, devices=devices)
-    model = Model({}, spec, None, "bfloat16", mesh, *best_kernels([spec], "bfloat16"))
+    model = Model({}, spec, None, "bfloat16", mesh, best_kernels(job_for([spec], "bfloat16")))
     ids = jax.ShapeDtypeStruct(SHAPE, jnp.int32, sharding=sharding(mesh, ("rows",), SHAPE))
 
     def total(weights, inputs):
         with on_mesh(mesh):
             return hidden_states(model.with_weights(weights), inputs).sum()
 
-    return jax.jit(jax.grad(total)).trace(model.shapes("float32"), Inputs(ids, ids, ids, ids))
+    return jax.jit(jax.grad(total)).trace(
+        model.shapes("float32"), Inputs(ids, ids, ids, ids, ids.update(shape=(2, FEW + 1)) if few else None)
+    )
 
 
-def for_gpu(kind):
-    with absent_devices(kind, 4) as devices:
-        text = traced(devices).lower().compile().as_text()
+def for_gpu(form):
+    with absent_devices("h100", 4) as devices:
+        text = traced(devices, form == "cudnn").lower().compile().as_text()
     return {
-        "kernels": len(re.findall(r"custom-call\(.*attention_(?:forward|to_queries|to_keys)", text)),
+        "kernels": len(re.findall(r"custom-call\(.*(?:attention_forward|attention_to_|__cudnn.fmha)", text)),
         "open_loops": sum(" while(" in line and "known_trip_count" not in line for line in text.splitlines()),
     }
 
@@ -61,4 +64,4 @@ def for_tpu():
 
 
 if __name__ == "__main__":
-    print(json.dumps(for_tpu() if sys.argv[1] == "tpu" else for_gpu(sys.argv[1])))
+    print(json.dumps(for_tpu() if sys.argv[1] == "splash" else for_gpu(sys.argv[1])))

@@ -2,13 +2,22 @@ import os
 from pathlib import Path
 
 # The reference tests and the slow ones may download models; `make test` sets HF_HUB_OFFLINE.
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny models spend their time compiling
+os.environ["JAX_PLATFORMS"] = "cpu"  # subprocesses simulate devices and hosts, so they stay there
+# On a CPU, tiny models spend their time compiling.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0" if os.environ.get("OPD_TEST_DEVICE") else "1"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share a GPU
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 import jax
 import pytest
 import tiny
+
+ON_DEVICE = bool(os.environ.get("OPD_TEST_DEVICE"))  # `make test-gpu`
+if ON_DEVICE:
+    jax.config.update("jax_platforms", "")
+    jax.config.update("jax_default_matmul_precision", "highest")  # or the float32 references are rounded
+    if jax.default_backend() == "cpu":
+        pytest.exit("JAX finds no accelerator.", 1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,6 +38,19 @@ def room_for_programs():
     """Every compiled kernel holds memory mappings, and XLA crashes at Linux's limit of 65,530 for a process."""
     mappings = Path("/proc/self/maps")
     if mappings.exists() and mappings.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+
+
+@pytest.fixture
+def cpu_tiles(monkeypatch):
+    """For tests whose sizes are chosen to cross the CPU's small blocks, chunks and pages."""
+    from opd_jax.parallel import devices
+
+    if ON_DEVICE:
+        monkeypatch.setitem(devices._TILES, jax.default_backend(), devices._TILES["cpu"])
+        jax.clear_caches()
+    yield
+    if ON_DEVICE:
         jax.clear_caches()
 
 

@@ -60,7 +60,7 @@ def compile_update(config, plan):
     with mock.patch.object(compiler, "program_bytes", wraps=compiler.program_bytes) as measured:
         peaks = compiler.measure(config, read_roles(config), replace(plan, sampler=None), plan.kind, plan.chips)
     score, update, _ = (describe(*call.args) for call in measured.call_args_list)
-    planned = sum((plan.resident | plan.passing["updating"]).values())
+    planned = plan.bytes_while("updating")
     return {"score": score, "update": update, "compiled": peaks["updating"], "planned": planned, "fits": plan.fits}
 
 

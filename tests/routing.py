@@ -3,7 +3,6 @@
 import json
 import sys
 from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
@@ -12,9 +11,8 @@ from test_steps import gradients_of, random_episodes
 
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve_untrained
-from opd_jax.models import experts
+from opd_jax.kernels.table import Kernels
 from opd_jax.models.architecture import Lora
-from opd_jax.models.grouped import PRODUCTS
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel.mesh import make_mesh
 
@@ -23,16 +21,20 @@ CONFIG |= {"model_type": "qwen3_moe", "num_hidden_layers": 2, "initializer_range
 CONFIG |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CASES = [
     ({"fsdp": 2, "expert": 2, "tensor": 2}, 0, "plain"),
-    ({"expert": 8}, 0, "gpu"),
+    ({"expert": 8}, 0, "triton"),
     ({"fsdp": 2, "expert": 2, "tensor": 2}, 4, "plain"),
 ]
 
 
-def loss_and_gradients(folder, mesh, rank, same_experts):
+def loss_and_gradients(folder, mesh, rank, same_experts, grouped="plain"):
     def load(seed, rank):
         stored = resolve_untrained(str(folder), seed)
         lora = Lora(rank, 8, stored.architecture.matrices) if rank else None
-        model, random, changed = Loader(mesh, "float32").student(stored, lora, 0), np.random.default_rng(0), {}
+        model, random, changed = (
+            Loader(mesh, "float32", Kernels(grouped=grouped)).student(stored, lora, 0),
+            np.random.default_rng(0),
+            {},
+        )
         for name, weight in sorted(model.weights.items()):
             if name.endswith("lora_B"):  # which starts at zero, and so would give A no gradient
                 changed[name] = jax.device_put(random.normal(0, 0.1, weight.shape).astype("float32"), weight.sharding)
@@ -50,8 +52,7 @@ def main(root):
     for shape, rank, kind in CASES:
         for same_experts in (False, True):
             expected = loss_and_gradients(folder, make_mesh(), rank, same_experts)
-            with mock.patch.object(experts, "best_products", return_value=PRODUCTS[kind]):
-                found = loss_and_gradients(folder, make_mesh(**shape), rank, same_experts)
+            found = loss_and_gradients(folder, make_mesh(**shape), rank, same_experts, kind)
             distances = [np.abs(found[name] - value).max() / np.abs(value).max() for name, value in expected.items()]
             errors[f"{shape}, {rank=}, {kind}, {same_experts=}"] = float(np.max(distances))
     print(json.dumps(errors, indent=1))

@@ -37,7 +37,7 @@ def checked(function):
 
 def main():
     sys.dont_write_bytecode, sys.modules["shapes"] = True, sys.modules[__name__]
-    folders = ("objectives", "models", "parallel", "rollouts", "teachers", "training.update", "data.batch")
+    folders = ("objectives", "models", "kernels", "parallel", "rollouts", "teachers", "training.update", "data.batch")
     jaxtyping.install_import_hook([f"opd_jax.{folder}" for folder in folders], "shapes.checked")
     import tiny
 

@@ -31,7 +31,7 @@ def test_kernels_give_the_blockwise_gradients(student, teacher, kernel):
     objective = Objective.of("sampled_reverse_kl", discount=0.5)
 
     def gradients(attention):
-        ours, theirs = (tiny.load(model).replace(attention=attention) for model in (student, teacher))
+        ours, theirs = (tiny.load(model, attention=attention) for model in (student, teacher))
         total = zero_gradients(ours)
         for each in micro_batches(episodes, [ours, theirs], 512, 512, [0.01] * len(episodes)):
             batch = each.on_devices

@@ -12,6 +12,7 @@ from test_references import assert_scores_equal, open_model, their_logprobs, tor
 import opd_jax
 from opd_jax.config import Sampling
 from opd_jax.data.batch import Episode
+from opd_jax.kernels.attention_blockwise import PackedRows
 from opd_jax.models.flops import Work
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.rollouts.sampler import Sampler
@@ -151,28 +152,8 @@ def test_fp8_blocks_are_widened(tmp_path):
     assert_scores_equal(narrow, open_model(out), transformers.AutoTokenizer.from_pretrained(out))
 
 
-@pytest.mark.parametrize("kernel", ["blockwise", "splash", "triton"])
-def test_each_attention_has_the_windows_gradients(kernel):
-    import jax
-
-    from opd_jax.models.attention import PackedRows
-    from opd_jax.models.kernels import KernelRows
-
-    arrays = [np.random.default_rng(heads).normal(size=(1, 384, heads, 16)).astype(np.float32) for heads in (4, 2, 2)]
-    arrays[2] = arrays[2][..., ::-1]
+def test_a_window_saves_blocks_and_flops(cpu_tiles):
     segments, positions = jnp.zeros((1, 384), int), jnp.arange(384)[None]
-    rows = (
-        PackedRows.of(segments, segments - 1) if kernel == "blockwise" else KernelRows(segments, segments - 1, kernel)
-    )
-    behind = positions.T - positions
-
-    def gradients(attend):
-        return jax.jit(jax.grad(lambda *x: jnp.sin(attend(*x)).sum(), (0, 1, 2)))(*arrays)
-
-    expected = gradients(lambda *x: jax.nn.dot_product_attention(*x, mask=(behind >= 0) & (behind < 50)))
-    for ours, theirs in zip(gradients(lambda *x: rows.attend(*x, positions, 50)[0]), expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    if kernel == "blockwise":
-        assert rows.within(positions, 50).pair_count == 5
-        work = Work.of([Episode(np.zeros(1, int), np.zeros(384, int), False)])
-        assert work.pairs_within(50) == ((behind >= 0) & (behind < 50)).sum()
+    assert PackedRows.of(segments, segments - 1).within(positions, 50).pair_count == 5
+    behind, work = positions.T - positions, Work.of([Episode(np.zeros(1, int), np.zeros(384, int), False)])
+    assert work.pairs_within(50) == ((behind >= 0) & (behind < 50)).sum()

@@ -156,7 +156,7 @@ def test_real_architectures_have_their_published_sizes(public_data, student, nam
 
 
 @pytest.mark.parametrize("rank", [0, 32])
-def test_flops_agree_with_xlas_cost_analysis(tmp_path, rank):
+def test_flops_agree_with_xlas_cost_analysis(tmp_path, rank, cpu_tiles):
     # XLA counts a loop's body once. With one layer, one attention block and one head chunk, that is all of it.
     sizes = {"num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 512}
     model = tiny.load(tiny.write_model(tmp_path / "m", **sizes))
@@ -165,7 +165,9 @@ def test_flops_agree_with_xlas_cost_analysis(tmp_path, rank):
     (batch,), vocabulary, work = pack(episodes, 1, 128), Vocabulary(512, 512, (0,)), Work.of(episodes)
     forward = jax.jit(lambda model: target_logprobs(model, batch, score_batch(model, batch), vocabulary, 1.0, False))
     forward = forward.lower(model)
-    both = accumulate_gradients.lower(model.trainable, model, batch, None, Objective.of("cross_entropy"), vocabulary)
+    both = accumulate_gradients.trace(
+        model.trainable, model, batch, None, Objective.of("cross_entropy"), vocabulary
+    ).lower()
     assert flops(model, work) == pytest.approx(forward.cost_analysis()["flops"], rel=0.1)
     assert flops(model, work, backward=True) == pytest.approx(both.cost_analysis()["flops"], rel=0.1)
 

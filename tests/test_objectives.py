@@ -186,7 +186,7 @@ def test_padding_rows_are_impossible_and_stops_are_one_event():
     logits[[62, 70]] = 50
     expected = np.pad(softmax(logits[:60]), (0, 4))
     expected[7], expected[3] = expected[7] + expected[3], 0
-    merged = vocabulary.merge_stops(vocabulary.logprobs(logits, 1.0))
+    merged = vocabulary.logprobs(logits, 1.0, merge_stops=True)
     np.testing.assert_allclose(np.exp(merged), expected, atol=1e-6)
     assert vocabulary.merged_ids(np.array([3, 7, 5])).tolist() == [7, 7, 5]
 

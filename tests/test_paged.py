@@ -10,18 +10,15 @@ import pytest
 import tiny
 
 from opd_jax.checkpoints.load import Loader
-from opd_jax.checkpoints.resolve import resolve, resolve_untrained
-from opd_jax.config import Config, Inference, Sampling
+from opd_jax.checkpoints.resolve import resolve_untrained
+from opd_jax.config import Config, Sampling
 from opd_jax.errors import DivergedError
 from opd_jax.models.layers import Memory
-from opd_jax.models.paged import PAGED_KERNELS
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import make_mesh
 from opd_jax.rollouts.cache import Memories
 from opd_jax.rollouts.forecast import Demand, predict_counts
-from opd_jax.rollouts.generate import loader_for
 from opd_jax.rollouts.sampler import Sampler, shape_for
-from opd_jax.rollouts.weights import is_own_copy
 from opd_jax.studies.programs import sampling_programs
 from opd_jax.teachers.compare import compare
 from opd_jax.training.costs import Cast
@@ -56,26 +53,10 @@ def gaps(model, episodes, vocabulary):
     return np.concatenate(found)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-@pytest.mark.parametrize("kernel", ["plain", "gpu", pytest.param("tpu", marks=pytest.mark.slow)])
-def test_each_kernel_is_attention_over_the_live_tokens(kernel, dtype):
-    random, page = np.random.default_rng(0), 16
-    lengths = np.array([1, 0, 16, 17, 0, 0, 250, 100], np.int32)
-    tables = random.permutation(128).reshape(8, 16).astype(np.int32)
-    keys, values = np.round(20 * random.normal(size=(2, 2, 128, page, 128))).astype(dtype)
-    queries = (random.normal(size=(8, 8, 128)) / 100).astype("bfloat16").astype(np.float32)
-    found = jax.jit(PAGED_KERNELS[kernel])(queries, keys, values, tables, lengths)
-    for slot in np.flatnonzero(lengths):
-        own = (x[:, tables[slot]].reshape(2, -1, 128)[:, : lengths[slot]].swapaxes(0, 1) for x in (keys, values))
-        expected = jax.nn.dot_product_attention(queries[slot][None], *(x.astype(np.float32) for x in own), scale=1.0)
-        tolerance = 0.1 if kernel == "gpu" else 1e-3  # of values up to 80; the GPU's kernel rounds its weights
-        np.testing.assert_allclose(np.asarray(found[slot], np.float32), expected[0], atol=tolerance)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["gpu", "tpu"])
+@pytest.mark.parametrize("kernel", ["triton", "tpu"])
 def test_sampling_through_a_kernel_has_the_trainers_probabilities(teacher, kernel):
-    model = tiny.load(teacher, "bfloat16").replace(decoding=kernel)
+    model = tiny.load(teacher, "bfloat16", paged=kernel)
     episodes = Sampler(NEVER_STOPS, Sampling(max_new_tokens=6)).roll_out(model, GROUPS, limits=[6, 2, 3, 6]).episodes
     assert gaps(model, episodes, NEVER_STOPS).max() < 0.03
 
@@ -165,16 +146,6 @@ def test_int8_pages_stay_close_to_the_trainer(model):
     assert 1e-4 < gaps(model, episodes, NEVER_STOPS).mean() < 0.02
 
 
-def test_a_model_loaded_only_to_sample_is_in_memory_once(teacher):
-    stored, options = resolve(teacher), Inference(dtype="float32")
-    before = sum(x.nbytes for x in jax.live_arrays())
-    model = (loader := loader_for([stored], options)).frozen(stored)
-    assert sum(x.nbytes for x in jax.live_arrays()) - before <= sum(x.nbytes for x in model.weights.values())
-    assert is_own_copy(model)
-    sampler = Sampler(STOPS_SOMETIMES, ROOMY)
-    assert tokens(sampler(model, PROMPTS)) == tokens(sampler(loader.student(stored, None, 0), PROMPTS))
-
-
 def test_outputs_that_are_not_finite_are_an_error(teacher):
     model = tiny.load(teacher)
     broken = model.with_weights({"norm.weight": model.weights["norm.weight"] * jnp.nan})
@@ -218,18 +189,3 @@ def test_the_forecast_is_within_a_tenth_of_what_the_scheduler_does(teacher, cach
     assert (counters.evictions > 0) == (cache_tokens > 0)
     assert expected.ticks == pytest.approx(counters.ticks, rel=0.1)
     assert expected.cache_read == pytest.approx(counters.cache_read, rel=0.1)
-
-
-@pytest.mark.parametrize("kernel", ["plain", "gpu"])
-def test_each_kernel_sees_only_the_window(kernel):
-    random, lengths = np.random.default_rng(0), np.array([1, 0, 39, 40, 41, 56, 250, 57], np.int32)
-    tables = random.permutation(128).reshape(8, 16).astype(np.int32)
-    keys, values = random.normal(size=(2, 2, 128, 16, 16)).astype("bfloat16")
-    queries = (random.normal(size=(8, 8, 16)) / 4).astype("bfloat16").astype(np.float32)
-    found = jax.jit(PAGED_KERNELS[kernel], static_argnums=5)(queries, keys, values, tables, lengths, 40)
-    for slot in np.flatnonzero(lengths):
-        own = (
-            x[:, tables[slot]].reshape(2, -1, 16)[:, : lengths[slot]][:, -40:].swapaxes(0, 1) for x in (keys, values)
-        )
-        expected = jax.nn.dot_product_attention(queries[slot][None], *(x.astype(np.float32) for x in own), scale=1.0)
-        np.testing.assert_allclose(found[slot], expected[0], atol=5e-3 if kernel == "gpu" else 1e-5)

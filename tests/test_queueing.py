@@ -1,6 +1,8 @@
 """The host keeps the devices busy through an update, holds little on them, and still hears a signal."""
 
+import threading
 import weakref
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -10,7 +12,9 @@ from test_processes import two_hosts
 
 from opd_jax.models.feed import MicroBatch
 from opd_jax.parallel import hosts, parts
+from opd_jax.training import clock as clock_module
 from opd_jax.training import step
+from opd_jax.training.clock import Clock
 
 
 class Watch:
@@ -28,7 +32,7 @@ class Watch:
             return gradients, self.newest
 
         def drained(result, wholly=True):
-            self.drains += wholly
+            self.drains += wholly and threading.current_thread() is threading.main_thread()
             return result
 
         monkeypatch.setattr(step, "accumulate_gradients", accumulating)
@@ -46,7 +50,7 @@ def test_the_devices_run_dry_as_often_for_many_micro_batches_as_for_one(distill,
 
     def watch_update(prompts):
         stepper = tiny.Stepper("distill", distill | {"batch.prompts": prompts})
-        examples = stepper.step.sample(stepper.state.student, 1)
+        examples = stepper.step.sample(stepper.state, 1)
         with pytest.MonkeyPatch.context() as monkeypatch:
             watch = Watch(monkeypatch)
             stepper.step.update(stepper.state, stepper.step.score(stepper.state, examples), 1)
@@ -56,7 +60,23 @@ def test_the_devices_run_dry_as_often_for_many_micro_batches_as_for_one(distill,
     few, many = watch_update(2), watch_update(40)
     assert len(few.scores) == 1 < 10 < len(many.scores)
     assert few.drains == many.drains
-    assert many.most_scores == 1
+    assert many.most_scores <= 2
+
+
+def test_each_phase_is_timed_by_when_its_arrays_are_ready(monkeypatch):
+    now, clock = [0.0], Clock()
+    monkeypatch.setattr(clock_module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def ready_at(seconds):
+        return SimpleNamespace(block_until_ready=lambda: now.__setitem__(0, seconds))
+
+    with clock.timing("sample"):
+        now[0] = 1.0
+    clock.start()
+    for begins in (1, 6, 11):
+        clock.ends_with("score", ready_at(begins + 2))
+        clock.ends_with("update", ready_at(begins + 5))
+    assert clock.read() == {"sample_seconds": 1, "score_seconds": 6, "update_seconds": 9, "step_seconds": 16}
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import tiny
 
 from opd_jax.config import Config, Optimizer
 from opd_jax.data.batch import Episode, pack, unpack
-from opd_jax.models.attention import PackedRows
+from opd_jax.kernels.attention_blockwise import PackedRows
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.teachers.compare import compare
@@ -185,9 +185,13 @@ def test_no_buffer_is_tokens_by_vocabulary_or_length_by_length(student, teacher)
     student, teacher = tiny.load(student), tiny.load(teacher)
     (batch,) = pack(random_episodes(0), 1, 4096)
     scores = jax.eval_shape(lambda: score_batch(teacher, batch))
-    program = accumulate_gradients.lower(
-        student.weights, student, batch, scores, Objective.of("sampled_reverse_kl"), VOCABULARY
-    ).as_text()
+    program = (
+        accumulate_gradients.trace(
+            student.weights, student, batch, scores, Objective.of("sampled_reverse_kl"), VOCABULARY
+        )
+        .lower()
+        .as_text()
+    )
     assert "128x264x" in program
     assert not any(shape in program for shape in ("4096x264", "4096x4096", "32x1x128x264"))
 
@@ -201,7 +205,7 @@ def step(model, moments, gradient, loss=1.0, **settings):
     gradients = jax.tree.map(lambda weight: jnp.full_like(weight, gradient), model.trainable)
     config = Config(optimizer=Optimizer(**settings))
     parts = SimpleNamespace(config=config, optimizer=Recipe.of(config.optimizer), clock=Clock())
-    parts.gradient = lambda *_: (gradients, loss)
+    parts.gradient = lambda *_: (gradients, loss, 0.0)
     after, _ = Step.update(parts, training_state.State(model, moments), [], 1)
     return after.student, after.optimizer
 

@@ -139,6 +139,7 @@ def conversation(*contents, system=None):
 SMALL = {
     "steps": 2,
     "dtype": "float32",
+    "deterministic": True,
     "batch.prompts": 4,
     "batch.samples_per_prompt": 4,
     "batch.micro_tokens": 128,
@@ -155,12 +156,13 @@ def flags(settings):
     return [f"--config.{key}={value}" for key, value in (SMALL | settings).items()]
 
 
-def load(model, dtype="float32", mesh=None):
+def load(model, dtype="float32", mesh=None, **kernels):
     from opd_jax.checkpoints.load import Loader
     from opd_jax.checkpoints.resolve import resolve
+    from opd_jax.kernels.table import Kernels
     from opd_jax.parallel.mesh import make_mesh
 
-    return Loader(mesh or make_mesh(), dtype).student(resolve(model), None, 0)
+    return Loader(mesh or make_mesh(), dtype, Kernels(deterministic=True, **kernels)).student(resolve(model), None, 0)
 
 
 def chat_of(student, *teachers, **settings):

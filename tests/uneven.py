@@ -13,7 +13,7 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve_untrained
 from opd_jax.config import MeshShape, Sampling
 from opd_jax.models.feed import micro_batches
-from opd_jax.models.head import head_logprobs, hidden_states, map_chunks
+from opd_jax.models.head import head_logits, hidden_states, map_chunks
 from opd_jax.objectives.divergences import pick
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import on_mesh
@@ -33,7 +33,7 @@ def load(folder, tensor):
 def largest_gap(model, batch):
     def gaps(chunk):
         hidden, batch = chunk
-        logprobs = head_logprobs(hidden, model.head, model.dtype, VOCABULARY, 1.0)
+        logprobs = VOCABULARY.logprobs(head_logits(hidden, model.head, model.dtype), 1.0)
         return None, abs(pick(logprobs, batch.targets) - batch.sampler_logprobs)
 
     with on_mesh(model.mesh):

@@ -1,6 +1,7 @@
 """Models with random weights and a made-up tokenizer, for machines with no hub."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,10 @@ from opd_jax.files import json_line, write_json
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.models.huggingface import stacked_axes, tensor_names, write_weights
 from opd_jax.models.initialise import random_weights
-from opd_jax.models.kernels import best_kernels
 from opd_jax.models.model import Model, is_matrix
-from opd_jax.models.placement import mesh_for
+from opd_jax.models.placement import job_for, kernels_for, mesh_for
 from opd_jax.parallel.mesh import abstract_mesh
+from opd_jax.parallel.storage import to_storage
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 QWEN3_0_6B = _QWEN3 | {
@@ -47,8 +48,10 @@ MODELS = {"8B": QWEN3_8B, "0.6B": QWEN3_0_6B, "small": SMALL}
 def random_model(config: dict) -> Model:
     """In bfloat16, drawn on the devices."""
     spec = read_architecture(normalise_config(config))
-    model = Model({}, spec, None, "bfloat16", mesh_for([spec], MeshShape()), *best_kernels([spec], "bfloat16"))
-    return model.with_weights(random_weights(spec, 0.02, 0, model.shapes("bfloat16")))
+    mesh = mesh_for([spec], MeshShape())
+    model = Model({}, spec, None, "bfloat16", mesh, kernels_for([spec], job_for([spec], "bfloat16"), mesh))
+    weights = random_weights(spec, 0.02, 0, model.shapes("bfloat16"))
+    return replace(model, frozen={name: to_storage(weights.pop(name)) for name in list(weights)})
 
 
 def write_random_model(config: dict, folder: Path) -> Path:

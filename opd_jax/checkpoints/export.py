@@ -20,6 +20,7 @@ from opd_jax.errors import UserError
 from opd_jax.files import copy_file, is_remote, location, make_folder, write_json
 from opd_jax.models.architecture import FULL, SLIDING, rope_parameters
 from opd_jax.models.huggingface import TOKEN_TABLES, unstack, write_adapter, write_weights
+from opd_jax.models.placement import mesh_for
 from opd_jax.parallel import hosts
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -44,7 +45,7 @@ def export(model: str | Path, out: str | Path, dtype: str | None = None, adapter
         raise UserError(f"{model} has no LoRA adapter. Leave out --adapter to export its weights.")
     if adapter and stored.architecture.family.hybrid and stored.architecture.experts:
         raise UserError("PEFT passes over the adapters of this family's experts. Leave out --adapter to merge them.")
-    chat, loader = common_chat(stored, [], ChatFormat()), Loader.suited_to([stored], MeshShape(), dtype)
+    chat, loader = common_chat(stored, [], ChatFormat()), Loader(mesh_for([stored.architecture], MeshShape()), dtype)
     weights = loader.adapter(stored, dtype) if adapter else loader.merged(stored, dtype).weights
     for name in not_finite(weights):
         raise UserError(f"With its adapter merged, {name} is not finite as {dtype}. Export it as float32.")

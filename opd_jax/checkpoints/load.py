@@ -8,25 +8,37 @@ from jax.sharding import Mesh
 
 from opd_jax.checkpoints.stored import StoredModel
 from opd_jax.config import MeshShape
+from opd_jax.kernels.table import Kernels
 from opd_jax.models.architecture import Lora
-from opd_jax.models.kernels import best_kernels
 from opd_jax.models.model import Model, Weights, add_adapter, is_adapter, merge_adapter
-from opd_jax.models.placement import mesh_for
+from opd_jax.models.placement import job_for, kernels_for, mesh_for
 from opd_jax.parallel.storage import to_storage
 
 
 class Loader:
     """Frozen weights are stored in the computation dtype, and once however many models stand on them."""
 
-    def __init__(self, mesh: Mesh, dtype: str, attention: str = "blockwise", decoding: str = "plain"):
-        self.mesh, self.dtype, self.attention, self.decoding = mesh, dtype, attention, decoding
+    def __init__(self, mesh: Mesh, dtype: str, kernels: Kernels | None = None):
+        self.mesh, self.dtype, self.kernels = mesh, dtype, kernels or Kernels()
         self._frozen: dict[str, Weights] = {}
 
     @classmethod
-    def suited_to(cls, models: Sequence[StoredModel], shape: MeshShape, dtype: str, attention: str = "auto") -> Self:
-        """With the mesh and attention kernels that fit these models."""
-        architectures = [model.architecture for model in models]
-        return cls(mesh_for(architectures, shape), dtype, *best_kernels(architectures, dtype, attention))
+    def suited_to(
+        cls,
+        models: Sequence[StoredModel],
+        shape: MeshShape,
+        dtype: str,
+        attention: str = "auto",
+        deterministic: bool = False,
+    ) -> Self:
+        """With the mesh and kernels that fit these models."""
+        specs = [model.architecture for model in models]
+        mesh = mesh_for(specs, shape)
+        return cls(mesh, dtype, kernels_for(specs, job_for(specs, dtype, attention, deterministic), mesh))
+
+    def frozen_apart_from(self, model: Model) -> list[Weights]:
+        """The frozen weights that have been loaded, and that `model` does not stand on."""
+        return [weights for weights in self._frozen.values() if weights is not model.frozen]
 
     def frozen(self, stored: StoredModel) -> Model:
         """A model that will not be trained."""
@@ -54,10 +66,10 @@ class Loader:
         return stored.read({name: shape for name, shape in shapes.items() if is_adapter(name)})
 
     def _empty(self, stored: StoredModel) -> Model:
-        return Model({}, stored.architecture, None, self.dtype, self.mesh, self.attention, self.decoding)
+        return Model({}, stored.architecture, None, self.dtype, self.mesh, self.kernels)
 
     def _on_frozen(self, base: StoredModel, stored: StoredModel) -> Model:
         if base.name not in self._frozen:
-            weights = self.merged(base, self.dtype).weights  # popped, so that they are never there twice
+            weights = self.merged(base, self.dtype).own  # popped, so that they are never there twice
             self._frozen[base.name] = {name: to_storage(weights.pop(name)) for name in list(weights)}
-        return self._empty(stored).with_weights(self._frozen[base.name])
+        return replace(self._empty(stored), frozen=self._frozen[base.name])

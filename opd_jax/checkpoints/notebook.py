@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
@@ -17,7 +16,7 @@ from opd_jax.config import ChatFormat, Inference, MeshShape
 from opd_jax.data.batch import Inputs
 from opd_jax.errors import UserError
 from opd_jax.models.head import hidden_states
-from opd_jax.models.model import Model
+from opd_jax.models.model import Model, model_jit
 from opd_jax.parallel.devices import round_up, tiles
 from opd_jax.parallel.mesh import on_mesh, row_shards
 from opd_jax.parallel.products import project
@@ -58,7 +57,7 @@ def load_model(model: str | Path, dtype: str = "float32") -> LoadedModel:
     return LoadedModel(tokenizer, forward)
 
 
-@jax.jit
+@model_jit
 def _logits(model: Model, tokens: Array) -> Float32[Array, "rows length vocab_rows"]:
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     with on_mesh(model.mesh):

@@ -17,7 +17,18 @@ from opd_jax.fingerprints import checksum
 
 _PACKAGES = ("opd_jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers")
 # Settings that may change on resuming. Models and data are compared by content, so they may move.
-_FREE = ("steps", "remat", "attention", "mesh.", "checkpoint.", "logging.", "eval.", "batch.micro_tokens")
+_FREE = (
+    "steps",
+    "remat",
+    "attention",
+    "deterministic",
+    "offload",
+    "mesh.",
+    "checkpoint.",
+    "logging.",
+    "eval.",
+    "batch.micro_tokens",
+)
 _FREE_IN_SAMPLING = ("sampling.slots", "sampling.cache_tokens", "sampling.tensor")
 _FREE_IN_SERVING = ("teacher.concurrency", "teacher.timeout", "teacher.retries")
 _LOCATIONS = (".model", ".path", ".teacher", ".template", ".url", ".teacher_url")

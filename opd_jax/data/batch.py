@@ -10,7 +10,7 @@ episode is a segment that begins with that last token, so every token predicts t
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -19,11 +19,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from opd_jax.data.messages import Transcript
-from opd_jax.parallel.devices import round_up, tiles
 
 Ids = Int[np.ndarray, " _tokens"]
 PerPosition = Shaped[Any, "rows length"]  # NumPy on the host, JAX on the device
-Layout = Literal["shared", "packed"]  # prompts shared, or whole episodes side by side
+Layout = Literal["shared", "packed", "few"]  # prompts shared; whole episodes side by side; or only a few of those
+FEW = 8  # sequences in a row of that layout, with its padding as one
+_SLIGHT_PROMPT = 25  # a prompt is slight beside a completion this many times as long
+RowPlan = list[list[int]]  # a row's groups of episodes that share a prompt
 Arrays = TypeVar("Arrays")  # a pytree
 
 
@@ -64,6 +66,7 @@ class Inputs(NamedTuple):
     positions: PerPosition
     segments: PerPosition
     prefixes: PerPosition
+    offsets: Int[Any, "rows bounds"] | None = None  # where sequences begin, in the layout "few"
 
 
 class Batch(NamedTuple):
@@ -86,67 +89,82 @@ def loss_weights(episodes: Sequence[Episode], normalise: str, tokens: int, seque
     return [1 / (episode.trained_tokens * sequences) for episode in episodes]
 
 
-def row_length(longest: int, micro_tokens: int = 0) -> int:
-    """Tokens per row: `micro_tokens` (by default, what suits the device), or enough for the longest episode."""
-    length = max(longest, micro_tokens or tiles().micro_batch)
-    return round_up(length, tiles().attention)
-
-
 def pack(
     episodes: Sequence[Episode], rows: int, length: int, weights: Sequence[float] = (), layout: Layout = "shared"
 ) -> list[Batch]:
     """Micro-batches of `rows` x `length` tokens that hold each episode once. By default all tokens weigh the same."""
-    weights = weights or [1 / max(1, sum(episode.trained_tokens for episode in episodes))] * len(episodes)
-    plan, batches = _plan_rows(episodes, length, layout), []
-    for first in range(0, len(plan), rows):
-        batches.append(batch := empty_batch(rows, length))
-        for row, groups in enumerate(plan[first : first + rows]):
-            start = 0
-            for group in groups:
-                prefix = start
-                start += episodes[group[0]].prefix_length
-                for inputs, prompt in zip(batch[:2], episodes[group[0]].prompts, strict=True):
-                    _write(inputs, row, start - len(prompt) + 1, prompt[:-1], 0, segment=prefix, prefix=-1)
-                for index in group:
-                    # An episode that shares with none simply goes on in its prompt's segment.
-                    ids = (prefix, -1) if len(group) == 1 else (start, prefix)
-                    _write_episode(batch, row, start, ids, episodes[index], index, weights[index])
-                    start += len(episodes[index].completion)
-    return batches
+    weights = weights or even_weights(episodes)
+    plan = plan_rows(episodes, range(len(episodes)), length, layout)
+    return [
+        fill(episodes, plan[first : first + rows], rows, length, weights, layout) for first in range(0, len(plan), rows)
+    ]
 
 
-def _plan_rows(episodes: Sequence[Episode], length: int, layout: Layout) -> list[list[list[int]]]:
-    """First fit, longest first. Returns, for each row, its groups of episodes that share a prompt."""
+def fill(
+    episodes: Sequence[Episode], plan: list[RowPlan], rows: int, length: int, weights: Sequence[float], layout: Layout
+) -> Batch:
+    batch = empty_batch(rows, length, layout)
+    for row, groups in enumerate(plan):
+        start = 0
+        for number, group in enumerate(groups, 1):
+            prefix = start
+            start += episodes[group[0]].prefix_length
+            for inputs, prompt in zip(batch[:2], episodes[group[0]].prompts, strict=True):
+                _write(inputs, row, start - len(prompt) + 1, prompt[:-1], 0, segment=prefix, prefix=-1)
+            for index in group:
+                # An episode that shares with none simply goes on in its prompt's segment.
+                ids = (prefix, -1) if len(group) == 1 else (start, prefix)
+                _write_episode(batch, row, start, ids, episodes[index], index, weights[index])
+                start += len(episodes[index].completion)
+            if batch.inputs.offsets is not None:  # the teacher's are the same array
+                batch.inputs.offsets[row, number] = start
+    return batch
+
+
+def even_weights(episodes: Sequence[Episode]) -> list[float]:
+    return [1 / max(1, sum(episode.trained_tokens for episode in episodes))] * len(episodes)
+
+
+def plan_rows(episodes: Sequence[Episode], chosen: Iterable[int], length: int, layout: Layout) -> list[RowPlan]:
+    """Of the `chosen` episodes: first fit, longest first, and beside the same prompt if there is room."""
     by_prompt = defaultdict(list)
-    for index in sorted(range(len(episodes)), key=lambda index: -len(episodes[index].completion)):
+    for index in sorted(chosen, key=lambda index: -len(episodes[index].completion)):
         prompts = tuple(prompt.tobytes() for prompt in episodes[index].prompts)
         by_prompt[prompts if layout == "shared" else index].append(index)
 
-    free = np.full(len(episodes), length)
-    plan: dict[int, list[list[int]]] = defaultdict(list)
-    for indices in by_prompt.values():
-        groups: dict[int, list[int]] = defaultdict(list)
-        for index in indices:
-            size, prefix = len(episodes[index].completion), episodes[index].prefix_length
-            assert prefix + size <= length, "an episode is longer than a row"
-            row = next((row for row in groups if free[row] >= size), None)
-            if row is None:
-                row = int(np.argmax(free >= prefix + size))
-                free[row] -= prefix
-            free[row] -= size
-            groups[row].append(index)
-        for row, group in groups.items():
-            plan[row].append(group)
+    def turn(member: tuple[int, list[int]]) -> int:
+        """A prompt's episodes go in together, apart from those so long that repeating it costs less than a gap."""
+        episode, longest = episodes[member[0]], episodes[member[1][0]]
+        is_long = len(longest.completion) > _SLIGHT_PROMPT * episode.prefix_length and 4 * longest.columns > length
+        return -len((episode if is_long else longest).completion)
+
+    members = [(index, indices) for indices in by_prompt.values() for index in indices]
+    free = np.full(len(members), length)
+    plan: dict[int, RowPlan] = defaultdict(list)
+    placed: dict[int, dict[int, list[int]]] = defaultdict(dict)  # each prompt's groups, by row
+    for index, indices in sorted(members, key=turn):
+        groups, size, prefix = placed[indices[0]], len(episodes[index].completion), episodes[index].prefix_length
+        assert prefix + size <= length, "an episode is longer than a row"
+        row = next((row for row in groups if free[row] >= size), None)
+        if row is None:
+            row = int(np.argmax(free >= prefix + size))
+            free[row] -= prefix
+            plan[row].append(groups.setdefault(row, []))
+        free[row] -= size
+        groups[row].append(index)
+        if layout == "few" and len(plan[row]) == FEW - 1:
+            free[row] = -1
     return list(plan.values())
 
 
-def empty_batch(rows: int, length: int) -> Batch:
+def empty_batch(rows: int, length: int, layout: Layout = "shared") -> Batch:
     def full(value: float, dtype: type = np.int32) -> np.ndarray:
         return np.full((rows, length), value, dtype)
 
+    offsets = np.array([[0] + [length] * FEW] * rows, np.int32) if layout == "few" else None
     return Batch(
-        inputs=Inputs(full(0), full(0), full(-1), full(-1)),
-        teacher_inputs=Inputs(full(0), full(0), full(-1), full(-1)),
+        inputs=Inputs(full(0), full(0), full(-1), full(-1), offsets),
+        teacher_inputs=Inputs(full(0), full(0), full(-1), full(-1), offsets),
         targets=full(0),
         mask=full(False, bool),
         weights=full(0, np.float32),

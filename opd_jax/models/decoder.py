@@ -1,28 +1,30 @@
 """The one decoder of every family: an embedding, a block of layers repeated under a scan, and a norm."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
 
+from opd_jax.kernels.saving import KEEP_COSTLY
+from opd_jax.kernels.shapes import Positions
 from opd_jax.models.architecture import LINEAR
 from opd_jax.models.experts import MixtureOfExperts
 from opd_jax.models.layers import (
-    COSTLY,
     MLP,
     AnyContext,
     Blueprint,
     Context,
     Hidden,
-    Positions,
     RMSNorm,
     SelfAttention,
     declare,
 )
 from opd_jax.models.recurrence import GatedDeltaNet
 from opd_jax.parallel.mesh import constrain
-from opd_jax.parallel.storage import activation_dtype, not_before, rounded, to_storage
+from opd_jax.parallel.storage import activation_dtype, not_before, ready
 
 Tokens = Int[Array, "rows length"]
 # transformers' names for the norms before and after the attention, and before and after the MLP.
@@ -83,17 +85,22 @@ class Decoder(nnx.Module):
     def __call__(self, tokens: Tokens, positions: Positions, rows: Context, remat: bool) -> Hidden:
         """Whole sequences, in packed rows."""
         kinds = self.spec.block
-        kept = None if remat else jax.checkpoint_policies.save_only_these_names(COSTLY)
-        # The scan alone keeps XLA from merging a lone layer's two passes.
-        run_layer = jax.checkpoint(Layer.__call__, prevent_cse=len(kinds) > 1 or self.spec.repeats == 1, policy=kept)
 
-        def run_block(x: Hidden, block: nnx.Dict) -> tuple[Hidden, None]:
+        # The scan alone keeps XLA from merging a lone layer's two passes.
+        @functools.partial(
+            jax.checkpoint, prevent_cse=len(kinds) > 1 or self.spec.repeats == 1, policy=None if remat else KEEP_COSTLY
+        )
+        def run_layer(layer: Layer, x: Hidden) -> Hidden:
+            return ready(layer, self.dtype)(x, positions, rows)[0]
+
+        def run_block(x: Hidden, scanned: nnx.Dict) -> tuple[Hidden, None]:
+            block = jax.tree.map_with_path(_look_up_master, scanned, self.block)
             for place in range(len(kinds)):
-                x, _ = run_layer(block[str(place)], x, positions, rows)
+                x = run_layer(block[str(place)], x)
             return x, None
 
-        x, _ = jax.lax.scan(run_block, self._embed(tokens), jax.tree.map(to_storage, self.block))
-        return constrain(self.norm(x), "rows")
+        x, _ = jax.lax.scan(run_block, self._embed(tokens), jax.tree.map_with_path(_number_master, self.block))
+        return constrain(ready(self.norm, self.dtype)(x), "rows")
 
     def extend(
         self, tokens: Tokens, positions: Positions, caches: Sequence[AnyContext]
@@ -104,18 +111,40 @@ class Decoder(nnx.Module):
         @jax.jit  # so that equal layers are traced once
         def run_layer(layer: Layer, x: Hidden, cache: AnyContext) -> tuple[Hidden, AnyContext]:
             layer = jax.tree.map(lambda stack: stack[0], not_before(x, layer))
-            return layer(x, positions, cache)
+            return ready(layer, self.dtype)(x, positions, cache)
 
         x, updated = self._embed(tokens), []
         for place, cache in enumerate(caches):
             x, cache = run_layer(self.block[str(place)], x, cache)
             updated.append(cache)
-        return self.norm(x), updated
+        return ready(self.norm, self.dtype)(x), updated
 
     def _embed(self, tokens: Tokens) -> Hidden:
         # Each shard looks up its columns for its replica's rows. Left to itself, XLA builds every row on every device.
-        x = constrain(self.embed_tokens.weight[...][constrain(tokens, "replicas")], "replicas", None, "embed")
-        x = constrain(rounded(x, self.dtype, activation_dtype(self.dtype)), "rows")
+        def look_up(table: Array) -> Array:
+            return constrain(table[constrain(tokens, "replicas")], "replicas", None, "embed")
+
+        x = ready(jax.tree.map(look_up, self.embed_tokens.weight.get_value()), self.dtype)
+        x = constrain(x.astype(activation_dtype(self.dtype)), "rows")
         if self.spec.family.scaled_embedding:
             x *= self.spec.width**0.5
         return constrain(x, "rows", "tokens")
+
+
+# A kernel writes the experts' gradient, which is then added to its layer's part of the sum. XLA does that in place only
+# if the layer's number is an input of the scan. Otherwise it first copies that part out.
+
+
+def _is_experts_master(path: jax.tree_util.KeyPath) -> bool:
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    return ".experts." in name and name.endswith(".master")
+
+
+def _number_master(path: jax.tree_util.KeyPath, stack: Array) -> Array:
+    return jnp.arange(len(stack)) if _is_experts_master(path) else stack
+
+
+def _look_up_master(path: jax.tree_util.KeyPath, scanned: Array, stack: Array) -> Array:
+    if not _is_experts_master(path):
+        return scanned
+    return jax.lax.dynamic_index_in_dim(stack, scanned, keepdims=False, allow_negative_indices=False)

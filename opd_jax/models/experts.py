@@ -5,12 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Float, Float32, Int
 
-from opd_jax.models.grouped import best_products, grouped_product
+from opd_jax.kernels.grouped import PRODUCTS, Products, grouped_product
 from opd_jax.models.layers import MLP, Blueprint, Hidden, Linear
 from opd_jax.parallel.devices import round_up
-from opd_jax.parallel.exchange import Chosen, Mixed, Shares, Tokens, at_their_experts
+from opd_jax.parallel.exchange import Chosen, Shares, Tokens, at_their_experts
 from opd_jax.parallel.mesh import Axes, constrain, local_partition, per_device
 from opd_jax.parallel.storage import activation_dtype
 
@@ -20,9 +20,9 @@ Routing = Float32[Array, "rows length active"]
 class MixtureOfExperts(nnx.Module):
     def __init__(self, plan: Blueprint):
         assert plan.architecture.experts
-        self.sizes = plan.architecture.experts
+        self.sizes, self.form = plan.architecture.experts, plan.kernels.grouped
         self.gate = Linear("gate", (self.sizes.total, plan.architecture.width), (None, "embed"), plan)
-        self.experts = MLP(plan, (self.sizes.total,))
+        self.experts = MLP(plan._replace(joined=0), (self.sizes.total,))
         if self.sizes.shared_width:
             self.shared_expert = MLP(plan, inner=self.sizes.shared_width)
             self.shared_expert_gate = Linear("shared_expert_gate", (1, plan.architecture.width), (None, "embed"), plan)
@@ -42,16 +42,17 @@ class MixtureOfExperts(nnx.Module):
             lambda param: local_partition(_working_axes(param), param.shape), stored, is_leaf=_is_param
         )
         params = jax.tree.map(functools.partial(_gather, dtype=self.gate.dtype), stored, is_leaf=_is_param)
-        sliced_over = layouts["up_proj"]["weight"][1]
+        sliced_over = layouts["down_proj"]["weight"][2]
 
-        def mix(params: nnx.State, tokens: Tokens, shares: Shares, chosen: Chosen) -> Mixed:
-            return _mix(nnx.merge(graph, params), tokens, shares, chosen)
+        def mix(params: nnx.State, tokens: Tokens, shares: Shares, chosen: Chosen) -> Tokens:
+            return _mix(nnx.merge(graph, params), PRODUCTS[self.form], tokens, shares, chosen)
 
         def run(params: nnx.State, x: Hidden, shares: Routing, chosen: Int[Array, "rows length active"]) -> Hidden:
             flat = [array.reshape(-1, array.shape[-1]) for array in (x, shares, chosen)]
-            own = nnx.merge(graph, params).up_proj.weight.shape[0]
+            own = nnx.merge(graph, params).down_proj.weight.shape[0]
             mixed = mix(params, *flat) if own == self.sizes.total else at_their_experts(mix, own, params, *flat)
-            return (jax.lax.psum(mixed, sliced_over) if sliced_over else mixed).astype(x.dtype).reshape(x.shape)
+            mixed = mixed.astype(x.dtype).reshape(x.shape)
+            return jax.lax.psum(mixed, sliced_over) if sliced_over else mixed
 
         rows = local_partition(("rows",), x.shape)
         return per_device(run, (layouts, rows, rows, rows), rows)(params, x, shares, chosen)
@@ -81,14 +82,31 @@ def _gather(param: nnx.Param, dtype: str) -> nnx.Param:
     return jax.tree.map(gather, param)
 
 
-def _mix(experts: MLP, tokens: Tokens, shares: Shares, chosen: Chosen) -> Mixed:
+def _mix(experts: MLP, products: Products, tokens: Tokens, shares: Shares, chosen: Chosen) -> Tokens:
     """The sum of each token's experts' outputs, on one device."""
-    count, products = experts.up_proj.weight.shape[0], best_products(experts.up_proj.dtype)
+    count = experts.down_proj.weight.shape[0]
     tile = products.tile_for(chosen.size, count)
     places, sources, counts = sort_by_expert(chosen, count, tile)
-    in_runs = tokens.at[sources].get(mode="fill", fill_value=0)
-    outputs = experts(in_runs, functools.partial(grouped_product, products, tile, counts))
-    return (outputs[places] * shares[..., None]).sum(1)
+    their_shares = jnp.zeros(len(sources)).at[places].set(shares, unique_indices=True)
+    multiply = functools.partial(grouped_product, products, tile, counts)
+    return _collect(experts(_deal(tokens, places, sources), multiply, their_shares[:, None]), places, sources)
+
+
+# Each of these two is the other's gradient. JAX's own would be scatters, which are slower and add in no fixed order.
+
+
+@jax.custom_vjp
+def _deal(tokens: Array, places: Chosen, sources: Int[Array, " places"]) -> Float[Array, "places width"]:
+    return tokens.at[sources].get(mode="fill", fill_value=0)
+
+
+@jax.custom_vjp
+def _collect(runs: Float[Array, "places width"], places: Chosen, sources: Int[Array, " places"]) -> Array:
+    return runs[places].sum(1)
+
+
+_deal.defvjp(lambda x, *ids: (_deal(x, *ids), ids), lambda ids, cotangent: (_collect(cotangent, *ids), None, None))
+_collect.defvjp(lambda x, *ids: (_collect(x, *ids), ids), lambda ids, cotangent: (_deal(cotangent, *ids), None, None))
 
 
 def sort_by_expert(

@@ -1,31 +1,33 @@
 """The decoder's basic modules, named and laid out as in Hugging Face checkpoints.
 
 Modules are declared with shapes and logical axes only; `Model` supplies the arrays. The weights of a block's
-repeats are stacked on a leading axis, which the scan over them takes off before a module is called.
+repeats are stacked on a leading axis. Before a module is called, the decoder takes that off and rounds the weights
+to the computation dtype.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Float32, Int
+import numpy as np
+from flax import nnx, struct
+from jaxtyping import Array, Float, Float32
 
+from opd_jax.kernels.attention import Rows
+from opd_jax.kernels.saving import costly
+from opd_jax.kernels.shapes import Heads, KeyHeads, Positions
+from opd_jax.kernels.table import Kernels
 from opd_jax.models.architecture import FULL, SLIDING, Architecture, Lora, Recurrence
 from opd_jax.parallel.mesh import Axes, constrain
 from opd_jax.parallel.products import project
-from opd_jax.parallel.storage import rounded
 
 Hidden = Float[Array, "rows length width"]
-Heads = Float[Array, "rows length heads dim"]
-KeyHeads = Float[Array, "rows length kv_heads dim"]
-Positions = Int[Array, "rows length"]  # 0 starts a sequence; -1 is padding after a cached one, or an idle slot
 Multiply = Callable[[Array, Array, str, str], Array]  # as `project`
 
-# Marks the results that the backward pass keeps. The elementwise work between them is cheaper to redo.
-COSTLY = "costly"
+# The sampler's copy multiplies by these as one matrix, which a tick reads faster than several.
+JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 class Memory(NamedTuple):
@@ -54,8 +56,16 @@ class Context(Protocol):
     def remember(self, memory: Memory) -> Self: ...
 
 
-class Memoryless:
-    """For contexts in which every sequence is whole."""
+@struct.dataclass
+class WholeSequences:
+    """The context of packed rows, which keep nothing for later."""
+
+    rows: Rows
+
+    def attend(
+        self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
+    ) -> tuple[Heads, Self]:
+        return self.rows.attend(queries, keys, values, positions, window), self
 
     def recall(self) -> None:
         return None
@@ -71,6 +81,8 @@ class Blueprint(NamedTuple):
     architecture: Architecture
     lora: Lora | None
     dtype: str  # of computation
+    kernels: Kernels
+    joined: int  # see `Projections`
 
     def stacked(self, shape: tuple[int, ...], axes: Axes = ()) -> nnx.Param:
         return declare((self.architecture.repeats, *shape), (None, *axes))
@@ -85,49 +97,74 @@ class Linear(nnx.Module):
 
     def __init__(self, name: str, shape: tuple[int, ...], axes: Axes, plan: Blueprint):
         *experts, outputs, inputs = shape
-        lead, lora = ("experts",) * len(experts), plan.lora
+        lead, names = ("experts",) * len(experts), set(JOINED.get(name, [name]))
         self.dtype = plan.dtype
         self.weight = plan.stacked(shape, lead + axes)
-        self.bias = plan.stacked((outputs,), axes[:1]) if name in plan.architecture.biased else None
+        self.bias = plan.stacked((outputs,), axes[:1]) if names & plan.architecture.biased else None
         self.lora_scale = None
-        if lora and name in lora.targets:
-            self.lora_scale = lora.scale
-            self.lora_A = plan.stacked((*experts, lora.rank, inputs), (*lead, None, axes[1]))
-            self.lora_B = plan.stacked((*experts, outputs, lora.rank), (*lead, axes[0], None))
+        if plan.lora and (rank := plan.lora.rank * len(names & plan.lora.targets)):
+            self.lora_scale = plan.lora.scale
+            self.lora_A = plan.stacked((*experts, rank, inputs), (*lead, None, axes[1]))
+            self.lora_B = plan.stacked((*experts, outputs, rank), (*lead, axes[0], None))
 
     def __call__(self, x: Float[Array, "... inputs"], multiply: Multiply = project) -> Float[Array, "... outputs"]:
-        # With nothing to add, it is rounded at once, which halves what the tensor axis exchanges.
-        final = self.lora_scale is None and self.bias is None
-        y = multiply(x, self.weight[...], self.dtype, x.dtype.name if final else "float32")
+        # Results have the activations' dtype. cuBLAS adds the other terms to the main product before it rounds that.
+        y = multiply(x, self.weight[...], self.dtype, x.dtype.name)
         if self.lora_scale is not None:
-            down = multiply(x, self.lora_A[...], self.dtype, x.dtype.name)
-            y += self.lora_scale * multiply(down, self.lora_B[...], self.dtype, "float32")
+            down = costly(self.lora_scale * multiply(x, self.lora_A[...], self.dtype, x.dtype.name))
+            y += multiply(down, self.lora_B[...], self.dtype, x.dtype.name)
         if self.bias is not None:
-            y += rounded(self.bias[...], self.dtype, jnp.float32)
-        return checkpoint_name(y.astype(x.dtype), COSTLY)
+            y = (y + self.bias[...].astype(jnp.float32)).astype(x.dtype)
+        return costly(y)
+
+
+class Projections(nnx.Module):
+    """A module that multiplies its input by several matrices.
+
+    With `plan.joined` they are one, made of so many parts, each with its share of every matrix. That many devices can
+    then split it as they would split each.
+    """
+
+    def declare_matrices(self, name: str, sizes: Sequence[int], axis: str, plan: Blueprint, lead: tuple = ()) -> None:
+        self.name, self.sizes, self.parts = name, tuple(sizes), joined_parts(sizes, plan.joined)
+        width, axes = plan.architecture.width, (axis, "embed")
+        if plan.joined:
+            setattr(self, name, Linear(name, (*lead, sum(sizes), width), axes, plan))
+        else:
+            for each, size in zip(JOINED[name], sizes, strict=True):
+                setattr(self, each, Linear(each, (*lead, size, width), axes, plan))
+
+    def project_all(self, x: Float[Array, "... width"], multiply: Multiply = project) -> list[Array]:
+        if not self.parts:
+            return [getattr(self, name)(x, multiply) for name in JOINED[self.name]]
+        shares = [size // self.parts for size in self.sizes]
+        y = getattr(self, self.name)(x, multiply).reshape(*x.shape[:-1], self.parts, -1)
+        return [each.reshape(*x.shape[:-1], -1) for each in jnp.split(y, np.cumsum(shares[:-1]), axis=-1)]
+
+
+def joined_parts(sizes: Sequence[int], devices: int) -> int:
+    return math.gcd(devices, *sizes) if devices else 0
 
 
 class RMSNorm(nnx.Module):
     def __init__(self, weight: nnx.Param, plan: Blueprint, offset: float | None = None):
         self.weight = weight
         self.offset = plan.architecture.family.norm_offset if offset is None else offset
-        self.epsilon, self.dtype = plan.architecture.norm_epsilon, plan.dtype
+        self.epsilon = plan.architecture.norm_epsilon
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         wide = x.astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (wide * (self.offset + rounded(self.weight[...], self.dtype, jnp.float32))).astype(x.dtype)
+        return (wide * (self.offset + self.weight[...].astype(jnp.float32))).astype(x.dtype)
 
 
-class SelfAttention(nnx.Module):
+class SelfAttention(Projections):
     def __init__(self, kind: str, plan: Blueprint):
         self.spec = spec = plan.architecture
         self.window = spec.window if kind == SLIDING else 0
         self.rope = {FULL: spec.rope, SLIDING: spec.window_rope}.get(kind)
         query_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.q_proj = Linear("q_proj", (query_width * (1 + spec.family.hybrid), spec.width), ("heads", "embed"), plan)
-        self.k_proj = Linear("k_proj", (kv_width, spec.width), ("heads", "embed"), plan)
-        self.v_proj = Linear("v_proj", (kv_width, spec.width), ("heads", "embed"), plan)
+        self.declare_matrices("qkv_proj", (query_width * (1 + spec.family.hybrid), kv_width, kv_width), "heads", plan)
         self.o_proj = Linear("o_proj", (spec.width, query_width), ("embed", "heads"), plan)
         if spec.family.qk_norm:
             whole = spec.family.qk_norm == "all heads"
@@ -137,8 +174,8 @@ class SelfAttention(nnx.Module):
     def __call__(self, x: Hidden, positions: Positions, context: AnyContext) -> tuple[Hidden, AnyContext]:
         spec = self.spec
         queries, keys, values = (
-            constrain(linear(x).reshape(*x.shape[:2], heads, -1), "rows", None, "heads")
-            for linear, heads in ((self.q_proj, spec.heads), (self.k_proj, spec.kv_heads), (self.v_proj, spec.kv_heads))
+            constrain(y.reshape(*x.shape[:2], heads, -1), "rows", None, "heads")
+            for y, heads in zip(self.project_all(x), (spec.heads, spec.kv_heads, spec.kv_heads), strict=True)
         )
         queries, gates = jnp.split(queries, [spec.head_dim], axis=-1)
         if spec.family.qk_norm:
@@ -158,14 +195,17 @@ def _normalised(x: Heads, norm: RMSNorm) -> Heads:
     return norm(x.reshape(*x.shape[:2], -1, norm.weight.shape[-1])).reshape(x.shape)
 
 
-class MLP(nnx.Module):
+class MLP(Projections):
     def __init__(self, plan: Blueprint, experts: tuple[int, ...] = (), inner: int = 0):
         width, inner = plan.architecture.width, inner or plan.architecture.mlp_width
         self.activation = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}[plan.architecture.family.activation]
-        self.gate_proj = Linear("gate_proj", (*experts, inner, width), ("mlp", "embed"), plan)
-        self.up_proj = Linear("up_proj", (*experts, inner, width), ("mlp", "embed"), plan)
+        self.declare_matrices("gate_up_proj", (inner, inner), "mlp", plan, experts)
         self.down_proj = Linear("down_proj", (*experts, width, inner), ("embed", "mlp"), plan)
 
-    def __call__(self, x: Float[Array, "*tokens width"], multiply: Multiply = project) -> Float[Array, "*tokens width"]:
-        inner = self.activation(self.gate_proj(x, multiply)) * self.up_proj(x, multiply)
+    def __call__(
+        self, x: Float[Array, "*tokens width"], multiply: Multiply = project, shares: Array | float = 1.0
+    ) -> Float[Array, "*tokens width"]:
+        """`shares` scale the output. Applied before the last product, they spare the backward pass that output."""
+        gate, up = self.project_all(x, multiply)
+        inner = (self.activation(gate) * up * shares).astype(x.dtype)
         return self.down_proj(constrain(inner, "rows", None, "mlp"), multiply)

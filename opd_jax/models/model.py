@@ -1,7 +1,9 @@
 """A model as it crosses the jit boundary: a flat dict of weights, and static facts about them."""
 
 import functools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +12,13 @@ from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array, Shaped
 
+from opd_jax.kernels.table import Kernels
 from opd_jax.models.architecture import Architecture, Lora
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.layers import Blueprint
 from opd_jax.parallel.mesh import Axes, sharding
 from opd_jax.parallel.products import product
+from opd_jax.parallel.storage import Trained, stored_as
 
 Weights = dict[str, Array]
 WeightShapes = dict[str, jax.ShapeDtypeStruct]
@@ -22,13 +26,19 @@ WeightShapes = dict[str, jax.ShapeDtypeStruct]
 
 @struct.dataclass
 class Model:
-    weights: Weights
+    own: dict[str, Any]
     architecture: Architecture = struct.field(pytree_node=False)
     lora: Lora | None = struct.field(pytree_node=False)
     dtype: str = struct.field(pytree_node=False)  # of computation
     mesh: Mesh = struct.field(pytree_node=False)
-    attention: str = struct.field(pytree_node=False, default="blockwise")  # or one of KERNELS
-    decoding: str = struct.field(pytree_node=False, default="plain")  # or one of PAGED_KERNELS
+    kernels: Kernels = struct.field(pytree_node=False, default=Kernels())
+    joined: int = struct.field(pytree_node=False, default=0)  # in the sampler's copy; see `Projections`
+    # One dict for all the models that stand on these weights, so that taking an array out of it frees the memory.
+    frozen: dict[str, Any] = struct.field(default_factory=dict)
+
+    @property
+    def weights(self) -> Weights:
+        return self.frozen | self.own
 
     @property
     def decoder(self) -> Decoder:
@@ -37,7 +47,7 @@ class Model:
 
     @property
     def _blueprint(self) -> Blueprint:
-        return Blueprint(self.architecture, self.lora, self.dtype)
+        return Blueprint(self.architecture, self.lora, self.dtype, self.kernels, self.joined)
 
     @property
     def head_name(self) -> str:
@@ -55,14 +65,14 @@ class Model:
     @property
     def exchanged_bytes(self) -> int:
         """For each token, when the tensor axis adds up the parts of a layer's output."""
-        return self.architecture.width * (4 if self.lora else jnp.dtype(self.dtype).itemsize)
+        return self.architecture.width * jnp.dtype(self.dtype).itemsize
 
-    def with_weights(self, weights: Weights | WeightShapes) -> "Model":
+    def with_weights(self, weights: Weights | WeightShapes | dict[str, Trained]) -> "Model":
         """With shapes for weights, a model can be planned and compiled."""
-        return replace(self, weights={**self.weights, **weights})  # type: ignore[dict-item]
+        return replace(self, own={**self.own, **weights})
 
     def without_weights(self) -> "Model":
-        return replace(self, weights={})
+        return replace(self, own={}, frozen={})
 
     def shapes(self, dtype: str, skip: Axes = ()) -> WeightShapes:
         """Every weight that this model should have, with its sharding."""
@@ -77,6 +87,34 @@ class Model:
         """Inside a jitted step, gives weights or their gradients the weights' shardings."""
         shapes = self.shapes(self.dtype, skip)
         return {name: jax.lax.with_sharding_constraint(x, shapes[name].sharding) for name, x in weights.items()}
+
+
+class model_jit:
+    """`jax.jit` for a function that takes a model, with the compiler's options that its kernels ask for."""
+
+    def __init__(self, function: Callable[..., Any], **settings: Any):
+        functools.update_wrapper(self, function)
+        self._jit = functools.cache(lambda options: jax.jit(function, compiler_options=dict(options), **settings))
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._for(arguments)(*arguments, **keywords)
+
+    def trace(self, *arguments: Any, **keywords: Any) -> jax.stages.Traced:
+        return self._for(arguments).trace(*arguments, **keywords)
+
+    def _for(self, arguments: Iterable[Any]) -> Any:
+        model = next(each for each in arguments if isinstance(each, Model))
+        return self._jit(tuple(model.kernels.compiler_options.items()))
+
+
+def working_copy(model: Model) -> Model:
+    """With the trained weights in the computation dtype. Made once an update, so that no layer converts them."""
+    return model if model.dtype == "float32" else model.with_weights(_narrowed(model.trainable, model.dtype))
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _narrowed(weights: Weights, dtype: str) -> Weights:
+    return {name: stored_as(weight, dtype) for name, weight in weights.items()}
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The shapes that the mesh can take for some models and devices."""
+"""The meshes and kernels that suit some models and devices."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from jax.sharding import Mesh
 
 from opd_jax.config import MeshShape
 from opd_jax.errors import UserError
+from opd_jax.kernels.checks import Sizes, checked_kernels
+from opd_jax.kernels.table import Job, Kernels
 from opd_jax.models.architecture import Architecture
 from opd_jax.models.model import Model
 from opd_jax.parallel.chips import slices_of
@@ -70,3 +72,17 @@ def mesh_for(models: Sequence[Architecture], given: MeshShape) -> Mesh:
     if jax.process_count() > 1 and math.prod(shape.values()) < jax.device_count():
         raise UserError(f"On several hosts the mesh must use all {jax.device_count()} devices. Leave an axis at 0.")
     return make_mesh(**shape)
+
+
+def job_for(models: Sequence[Architecture], dtype: str, attention: str = "auto", deterministic: bool = False) -> Job:
+    return Job(dtype, max(spec.head_dim for spec in models), attention, deterministic)
+
+
+def kernels_for(models: Sequence[Architecture], job: Job, mesh: Mesh) -> Kernels:
+    """Checked on these devices, at these models' sizes."""
+
+    def sizes(spec: Architecture) -> Sizes:
+        expert = (spec.mlp_width, spec.width) if spec.experts else None
+        return Sizes(spec.heads, spec.kv_heads, spec.head_dim, spec.window, expert)
+
+    return checked_kernels(job, tuple(map(sizes, models)), mesh)

@@ -32,7 +32,8 @@ def entropy(p: LogProbs) -> PerToken:
 
 def pick(p: LogProbs, tokens: Array) -> PerToken:
     """The log-probability of one token at each position."""
-    return jnp.take_along_axis(p, tokens[..., None], axis=-1)[..., 0]
+    # XLA fuses this sum, and its gradient, with the other work on `p`. A gather would have both written out.
+    return jnp.where(jnp.arange(p.shape[-1]) == tokens[..., None], p, 0).sum(-1)
 
 
 def top_k(p: LogProbs, k: int) -> tuple[Float[Array, "*tokens k"], Array]:

@@ -1,12 +1,17 @@
 """From a head's logits to the distribution that is sampled and compared."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
-from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs
+from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs, PerToken
+from opd_jax.objectives.reductions import both_sums, peak_and_total
+
+Logits = Float32[Array, "*tokens _rows"]
 
 
 @dataclass(frozen=True)
@@ -17,22 +22,55 @@ class Vocabulary:
     rows: int  # of the smallest head; rows beyond `size` are padding
     stop_ids: tuple[int, ...]
 
-    def logprobs(self, logits: Float32[Array, "*tokens any_rows"], temperature: float) -> LogProbs:
-        """Normalised over the real tokens."""
-        logits = logits[..., : self.rows] / temperature
-        return jax.nn.log_softmax(jnp.where(jnp.arange(self.rows) < self.size, logits, IMPOSSIBLE))
+    def logprobs(self, logits: Logits, temperature: float, merge_stops: bool = False) -> LogProbs:
+        """Normalised over the real tokens.
+
+        `merge_stops` makes stopping one event, held by the first stop token, as models may stop in different words.
+        """
+        apart, stop = self._normalised(logits, temperature)
+        if not merge_stops:
+            return apart
+        ids = jnp.arange(self.rows)
+        return jnp.where(ids == self.stop_ids[0], stop, jnp.where(self.is_stop(ids), IMPOSSIBLE, apart))
+
+    def gradient(
+        self,
+        logits: Logits,
+        temperature: float,
+        merge_stops: bool,
+        to_logprobs: Callable[[PerToken], LogProbs],
+        weights: PerToken,
+    ) -> Logits:
+        """The gradient of sum(weights * losses) for the logits, given the function that gives it for their `logprobs`.
+
+        With that as g, it is (g - p * sum(g)) / temperature. g is computed once for the sum and again for the rest,
+        since XLA would write an array with two uses to memory.
+        """
+        ids, (apart, stop) = jnp.arange(self.rows), self._normalised(logits, temperature)
+        merged = self.is_stop(ids) & merge_stops
+        holds_stop, g = ids == self.stop_ids[0], to_logprobs(weights)
+        sums = both_sums(jnp.where(merged & ~holds_stop, 0, g), jnp.where(holds_stop, g, 0))
+        (total, to_stop), weights = jax.lax.optimization_barrier((sums, weights))
+        # Each stop token takes its share of the gradient of stopping.
+        g = jnp.where(merged, to_stop * jnp.exp(apart - stop), to_logprobs(weights))
+        gradient = jnp.where(ids < self.size, g - jnp.exp(apart) * total, 0) * (1 / temperature)
+        return jnp.pad(gradient, [(0, 0)] * (logits.ndim - 1) + [(0, logits.shape[-1] - self.rows)])
 
     def is_stop(self, tokens: Int[Array, "*tokens"]) -> Bool[Array, "*tokens"]:
-        return (tokens[..., None] == jnp.array(self.stop_ids)).any(-1)
-
-    def merge_stops(self, logprobs: LogProbs) -> LogProbs:
-        """Makes stopping one event, held by the first stop token, so that models may stop in different words."""
-        if len(self.stop_ids) == 1:
-            return logprobs
-        ids = jnp.arange(self.rows)
-        stop = jax.nn.logsumexp(logprobs[..., jnp.array(self.stop_ids)], axis=-1, keepdims=True)
-        return jnp.where(ids == self.stop_ids[0], stop, jnp.where(self.is_stop(ids), IMPOSSIBLE, logprobs))
+        return functools.reduce(jnp.logical_or, [tokens == each for each in self.stop_ids])
 
     def merged_ids(self, tokens: Int[Array, "*tokens"]) -> Int[Array, "*tokens"]:
-        """Where to look tokens up after `merge_stops`."""
+        """Where to look tokens up once the stop tokens are merged."""
         return jnp.where(self.is_stop(tokens), self.stop_ids[0], tokens)
+
+    def _normalised(self, logits: Logits, temperature: float) -> tuple[LogProbs, Float32[Array, "*tokens 1"]]:
+        """Each token's log-probability, and that of stopping."""
+
+        def scaled(logits: Array, ids: Array) -> Array:
+            return jnp.where(ids < self.size, logits * (1 / temperature), IMPOSSIBLE)
+
+        every = scaled(logits[..., : self.rows], jnp.arange(self.rows))
+        stops = scaled(jnp.stack([logits[..., each] for each in self.stop_ids], -1), jnp.array(self.stop_ids))
+        peak, total = peak_and_total(every)
+        log_total = jnp.log(total)
+        return every - peak - log_total, jax.nn.logsumexp(stops - peak - log_total, axis=-1, keepdims=True)

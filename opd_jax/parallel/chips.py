@@ -10,18 +10,42 @@ import jax
 GIB = 1 << 30
 # Estimates of memory can be this far out, so this share of a device is left unplanned.
 MEMORY_MARGIN = 0.05
+# Of a GPU's memory. Importing opd_jax sets one of these, unless the user has.
+GPU_SHARE = float(os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
+HOST_LINK = 8e9  # assumed bytes per second between a chip and its host
+
+
+class Rates(NamedTuple):
+    """The shares of a chip's peak rates that a step reaches. By default, all."""
+
+    source: str = "the chip's peak rates, which no run reaches"
+    weights: float = 1  # of the bandwidth, in a tick's products
+    cache: float = 1  # of the bandwidth, in paged attention
+    int8_cache: float = 1
+    launch: float = 0  # seconds for each kernel of a tick
+    prefill: float = 1  # this and the next two are of the arithmetic
+    score: float = 1
+    update: float = 1
+
+
+# docs/performance.md has the measurements.
+_ON_H100 = Rates("rates measured on one H100", 0.79, 0.88, 0.76, 2.7e-6, 0.27, 0.58, 0.38)
+_AS_H100 = _ON_H100._replace(source="the shares of the peak rates measured on one H100, assumed for this GPU")
 
 
 class Chip(NamedTuple):
     platform: str
     names: tuple[str, ...]  # found in JAX's `device_kind`
-    memory: float  # bytes that JAX can use; on a GPU it takes 75% unless told otherwise
+    memory: float  # bytes that JAX can use
     flops: float  # dense bfloat16, per second
     bandwidth: float  # of memory, in bytes per second
     link: float  # bytes per second that it can send to other chips
     latency: float  # assumed seconds for an empty collective
     node: int = 1 << 16  # chips that the links join
     network: float = 0  # bytes per second beyond those
+    capability: int = 0  # an NVIDIA GPU's
+    rates: Rates = Rates()
+    host_memory: float = math.inf  # bytes that it may keep on its host
 
     def exchange_seconds(self, size: float, chips: int, spread: int = 1) -> float:
         """To gather or scatter `size` bytes among `chips` that lie `spread` apart. An all-reduce does both."""
@@ -47,11 +71,12 @@ CHIPS = {
     "v5e": Chip("tpu", ("TPU v5 lite", "TPU v5e"), 16 * GIB, 197e12, 819e9, 90e9, 8e-6),
     "v5p": Chip("tpu", ("TPU v5",), 95 * GIB, 459e12, 2765e9, 180e9, 8e-6),
     "v6e": Chip("tpu", ("TPU v6",), 32 * GIB, 918e12, 1638e9, 180e9, 8e-6),
-    "a100": Chip("gpu", ("A100",), 0.75 * 80 * GIB, 312e12, 2039e9, 300e9, 10e-6, 8, 25e9),
-    "h100": Chip("gpu", ("H100",), 0.75 * 80 * GIB, 989e12, 3350e9, 450e9, 10e-6, 8, 50e9),
-    "h200": Chip("gpu", ("H200",), 0.75 * 141e9, 989e12, 4800e9, 450e9, 10e-6, 8, 50e9),
+    "a100": Chip("gpu", ("A100",), GPU_SHARE * 79.2 * GIB, 312e12, 2039e9, 300e9, 10e-6, 8, 25e9, 8, _AS_H100),
+    "h100": Chip("gpu", ("H100",), GPU_SHARE * 79.2 * GIB, 989e12, 3350e9, 450e9, 10e-6, 8, 50e9, 9, _ON_H100),
+    "h200": Chip("gpu", ("H200",), GPU_SHARE * 139.8 * GIB, 989e12, 4800e9, 450e9, 10e-6, 8, 50e9, 9, _AS_H100),
 }
-_CPU_MEMORY = max(32 * GIB, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+_HOST_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_CPU_MEMORY = max(32 * GIB, _HOST_MEMORY)
 # Simulated devices share their cores, so splitting a layer among them never pays.
 _CPU = Chip("cpu", (), _CPU_MEMORY, 1e11, 2e10, 1e9, 1.0)
 _LIKELIEST = {"cpu": _CPU, "gpu": CHIPS["a100"], "tpu": CHIPS["v6e"]}
@@ -74,7 +99,8 @@ def this_chip() -> Chip:
     first, *others = slices_of(jax.devices())
     if others:
         chip = chip._replace(node=len(first), network=_BETWEEN_SLICES)
-    return chip._replace(memory=(device.memory_stats() or {}).get("bytes_limit", chip.memory))
+    memory = (device.memory_stats() or {}).get("bytes_limit", chip.memory)
+    return chip._replace(memory=memory, host_memory=_HOST_MEMORY / 2 / jax.local_device_count())
 
 
 def bytes_in_use() -> int:

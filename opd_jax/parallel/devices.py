@@ -25,17 +25,18 @@ _TILES = {
     "gpu": Tiles(attention=512, head=1024, micro_batch=4096, page=64, prefill=512, cached=2048, slots=256),
     "tpu": Tiles(attention=512, head=1024, micro_batch=4096, page=128, prefill=512, cached=2048, slots=256),
 }
-_assumed: ContextVar[str] = ContextVar("platform", default="")
+_assumed: ContextVar[tuple[str, float] | None] = ContextVar("platform", default=None)
 
 
 def platform() -> str:
-    return _assumed.get() or jax.default_backend()
+    assumed = _assumed.get()
+    return assumed[0] if assumed else jax.default_backend()
 
 
 @contextmanager
-def assuming(name: str) -> Iterator[None]:
+def assuming(name: str, capability: float = 9) -> Iterator[None]:
     """For planning or lowering on behalf of devices that are not here. Programs traced before are not redone."""
-    token = _assumed.set(name)
+    token = _assumed.set((name, capability))
     try:
         yield
     finally:
@@ -46,12 +47,14 @@ def on_cpu() -> bool:
     return platform() == "cpu"
 
 
-def has_kernels() -> bool:
-    """TPUs have them, and NVIDIA's GPUs from Ampere on."""
-    if _assumed.get() or platform() != "gpu":
-        return not on_cpu()
+def gpu_capability() -> float:
+    """An NVIDIA GPU's compute capability, and 0 for any other device."""
+    if platform() != "gpu":
+        return 0
+    if assumed := _assumed.get():
+        return assumed[1]
     device = jax.local_devices()[0]
-    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+    return float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
 
 
 def tiles() -> Tiles:

@@ -23,7 +23,7 @@ ROUND_SHARE = 5 / 8
 
 
 def at_their_experts(
-    mix: Callable[[Any, Tokens, Shares, Chosen], Mixed],
+    mix: Callable[[Any, Tokens, Shares, Chosen], Tokens],
     own: int,
     weights: Any,
     x: Tokens,
@@ -44,7 +44,7 @@ def at_their_experts(
         their_shares = _swap(_take(shares.ravel(), leaving, 0))
         experts = _swap(_take(queues.chosen % own, leaving, own))
         results = mix(weights, tokens, their_shares[:, None], experts[:, None])
-        returned = _take(_swap(results.astype(x.dtype)), seats, 0)
+        returned = _take(_swap(results), seats, 0)
         return returned.reshape(len(x), active, -1).sum(1, dtype=jnp.float32)
 
     queues = _Queues.of(chosen.ravel(), own, shards)

@@ -32,6 +32,22 @@ def product(equation: str, left: Array, right: Array, dtype: str, result: str = 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def matmul(left: Array, right: Array, dtype: str, result: str = "float32") -> Array:
+    """left @ right, with all three products in `dtype`. JAX's own gradient would be in the result's."""
+    if on_cpu():  # which lacks some batched products of bfloat16
+        left, right, dtype = rounded(left, dtype, "float32"), rounded(right, dtype, "float32"), "float32"
+    return _multiply(jnp.matmul, left, right, dtype, result)
+
+
+def _matmul_backward(dtype: str, _: str, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    left, right = saved
+    return matmul(cotangent, right.mT, dtype, left.dtype.name), matmul(left.mT, cotangent, dtype, right.dtype.name)
+
+
+matmul.defvjp(lambda left, right, *dtypes: (matmul(left, right, *dtypes), (left, right)), _matmul_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def project(
     x: Float[Array, "... inputs"], weight: Shaped[Array, "outputs inputs"], dtype: str, result: str = "float32"
 ) -> Float[Array, "... outputs"]:
@@ -51,7 +67,7 @@ def _project_forward(x: Array, weight: Array, dtype: str, result: str) -> tuple[
 def _project_backward(dtype: str, _: str, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array | None]:
     x, weight = saved
     cotangent = cotangent.reshape(-1, weight.shape[0])
-    to_x = product("to,oi->ti", cotangent, weight, dtype).reshape(x.shape).astype(x.dtype)
+    to_x = product("to,oi->ti", cotangent, weight, dtype, x.dtype.name).reshape(x.shape)
     if weight.dtype != jnp.float32:  # frozen
         return to_x, None
     return to_x, product("to,ti->oi", cotangent, x.reshape(-1, x.shape[-1]), dtype)

@@ -1,11 +1,12 @@
-"""How bfloat16 is held on each kind of device. Only this module knows that a CPU keeps it as uint16."""
+"""How weights are held, and made ready for a layer. Only this module knows that a CPU keeps bfloat16 as uint16."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Float32
 
 from opd_jax.parallel.devices import on_cpu
 
@@ -36,9 +37,40 @@ def from_storage(x: Array) -> Array:
 def rounded(x: Array, dtype: str, result: DTypeLike) -> Array:
     """`x`, perhaps from `to_storage`, at the precision of `dtype` in an array of `result`."""
     x = from_storage(x)
-    if x.dtype == jnp.float32 and dtype == "bfloat16":  # XLA may drop a mere cast there and back
+    if x.dtype == jnp.dtype(result) == jnp.float32 and dtype == "bfloat16":  # XLA may drop a mere cast there and back
         x = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
     return x.astype(result)
+
+
+def stored_as(x: Array, dtype: str) -> Array:
+    return to_storage(from_storage(x).astype(dtype))
+
+
+@struct.dataclass
+class Trained:
+    """A weight in the computation dtype, whose gradient is wanted in float32."""
+
+    value: Array
+    master: Float32[Array, "..."]  # only takes the gradient; its numbers are never read
+
+
+def ready(weights: Tree, dtype: str) -> Tree:
+    """Plain arrays with the precision of `dtype`, for a layer. Those that take a gradient are float32."""
+
+    def prepare(weight: Any) -> Array:
+        if isinstance(weight, Trained):
+            return _with_gradient_to(weight.master, rounded(weight.value, dtype, jnp.float32))
+        return rounded(weight, dtype, from_storage(weight).dtype)
+
+    return jax.tree.map(prepare, weights, is_leaf=lambda node: isinstance(node, Trained))
+
+
+@jax.custom_jvp
+def _with_gradient_to(master: Array, value: Array) -> Array:
+    return value
+
+
+_with_gradient_to.defjvp(lambda primals, tangents: (primals[1], tangents[0]), symbolic_zeros=True)
 
 
 def not_before(x: Array, weights: Tree) -> Tree:

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float32, Int, Shaped
 
+from opd_jax.kernels.paged import attend_chunk, attend_tick, stored_dim
+from opd_jax.kernels.shapes import Heads, KeyHeads, Pages, Positions, Tables
 from opd_jax.models.architecture import LINEAR, Architecture
-from opd_jax.models.layers import Heads, KeyHeads, Memory, Positions
+from opd_jax.models.layers import Memory
 from opd_jax.models.model import Model
-from opd_jax.models.paged import Pages, Tables, attend_chunk, attend_tick, stored_dim
 from opd_jax.parallel.mesh import Axes, local_partition, per_device
 from opd_jax.parallel.storage import storage_dtype, to_storage
 
@@ -90,7 +91,7 @@ def empty_layer(model: Model, kind: str, slots: int, pages: int, page: int, dtyp
     if kind == LINEAR:
         assert spec.recurrence
         return Memories(Memory.blank(spec.recurrence, slots), Memory.blank(spec.recurrence, 1))
-    heads, dim = stored_heads(spec, model.mesh.shape["tensor"]), stored_dim(spec.head_dim, model.decoding)
+    heads, dim = stored_heads(spec, model.mesh.shape["tensor"]), stored_dim(spec.head_dim, model.kernels.paged)
     zeros = jnp.zeros((heads, pages, page, dim), storage_dtype(dtype))
     ones = jnp.ones((heads, spec.head_dim))
     return KeysAndValues(zeros, zeros, (ones, ones) if dtype == "int8" else None)
@@ -151,7 +152,7 @@ class Cached:
             attended = attend_tick(self.kernel, padded(scaled), layer.keys, layer.values, tables, positions, window)
         else:
             attended = attend_chunk(
-                padded(scaled).astype(queries.dtype), layer.keys, layer.values, tables, positions, window
+                self.kernel, padded(scaled).astype(queries.dtype), layer.keys, layer.values, tables, positions, window
             )
         attended = attended[..., :dim]
         if layer.steps:

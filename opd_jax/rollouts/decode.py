@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
 
-from opd_jax.models.layers import Hidden, Positions
-from opd_jax.models.model import Model
-from opd_jax.models.paged import Tables, pages_read
+from opd_jax.kernels.paged import pages_read
+from opd_jax.kernels.shapes import Positions, Tables
+from opd_jax.models.head import head_logits
+from opd_jax.models.layers import Hidden
+from opd_jax.models.model import Model, model_jit
 from opd_jax.objectives.divergences import pick
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import ROW_AXES, constrain, on_mesh, sharding
-from opd_jax.parallel.products import project
 from opd_jax.rollouts.cache import Cache, Cached, KeysAndValues, Slot, Targets, empty_layer
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.ranges import int8_steps
@@ -92,12 +93,12 @@ def _on_each_copy(function: Callable[..., Any], model: Model, shared: Any, *own:
 def _extend(
     model: Model, cache: Cache, tokens: Array, positions: Positions, tables: Tables, slot: Slot | None = None
 ) -> tuple[Hidden, Cache]:
-    contexts = [Cached(layer, tables, model.decoding, slot) for layer in cache]
+    contexts = [Cached(layer, tables, model.kernels.paged, slot) for layer in cache]
     hidden, contexts = model.decoder.extend(tokens, positions, contexts)
     return hidden, [context.layer for context in contexts]
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "vocabulary"))
+@functools.partial(model_jit, static_argnames=("shape", "vocabulary"))
 def empty_cache(model: Model, shape: SamplerShape, vocabulary: Vocabulary) -> Cache:
     cache = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), abstract_cache(model, shape))
     if shape.dtype == "int8":
@@ -111,7 +112,7 @@ def empty_cache(model: Model, shape: SamplerShape, vocabulary: Vocabulary) -> Ca
     return _placed(cache, model, shape)
 
 
-@functools.partial(jax.jit, static_argnames="shape", donate_argnames="cache")
+@functools.partial(model_jit, static_argnames="shape", donate_argnames="cache")
 def prefill(cache: Cache, model: Model, chunk: Chunk, shape: SamplerShape) -> Cache:
     def run(model: Model, _: None, cache: Cache, chunk: Chunk) -> Cache:
         return _extend(model, cache, chunk.tokens[None], chunk.positions[None], chunk.table[None], chunk.slot)[1]
@@ -119,7 +120,7 @@ def prefill(cache: Cache, model: Model, chunk: Chunk, shape: SamplerShape) -> Ca
     return _placed(_on_each_copy(run, model, None, cache, chunk), model, shape)
 
 
-@functools.partial(jax.jit, static_argnames="shape", donate_argnames="cache")
+@functools.partial(model_jit, static_argnames="shape", donate_argnames="cache")
 def fork(
     cache: Cache, model: Model, page: Int[Array, " copies"], targets: Int[Array, "copies slots"], shape: SamplerShape
 ) -> Cache:
@@ -129,13 +130,7 @@ def fork(
     return _placed(_on_each_copy(run, model, None, cache, page, targets), model, shape)
 
 
-@functools.cache
-def decode_on(platform: str) -> Any:
-    """On a GPU, XLA would join the matrices that share an input, by copying them in every tick."""
-    options = {"xla_gpu_dot_merger_threshold_mb": 0} if platform == "gpu" else None
-    return jax.jit(decode, static_argnames=("shape", "drawing"), donate_argnames="cache", compiler_options=options)
-
-
+@functools.partial(model_jit, static_argnames=("shape", "drawing"), donate_argnames="cache")
 def decode(
     cache: Cache,
     model: Model,
@@ -182,10 +177,10 @@ def _decode_copy(
         hidden, cache = _extend(model, loop.cache, loop.tokens[:, None], positions[:, None], slots.tables)
 
         # The head splits the vocabulary over the devices; drawing splits the slots, and so needs no collective.
-        logits = constrain(project(hidden[:, 0], model.head, model.dtype), None, "vocab")
-        logprobs = drawing.logprobs(constrain(logits, "tokens"))
+        logits = constrain(head_logits(hidden[:, 0], model.head, model.dtype), "tokens")
+        logprobs = drawing.logprobs(logits)
         tokens = jax.vmap(drawing.choose, (None, 0, 0, 0))(key, slots.numbers, slots.indices + drawn.ticks, logprobs)
-        chosen = pick(vocabulary.merge_stops(logprobs), vocabulary.merged_ids(tokens))
+        chosen = pick(drawing.logprobs(logits, merge_stops=True), vocabulary.merged_ids(tokens))
         tokens, chosen = constrain(tokens), constrain(chosen)
 
         drawn = Drawn(
@@ -193,7 +188,7 @@ def _decode_copy(
             logprobs=drawn.logprobs.at[:, drawn.ticks].set(chosen),
             counts=drawn.counts + loop.busy,
             ticks=drawn.ticks + 1,
-            pages_read=drawn.pages_read + pages_read(positions + 1, shape.page, model.decoding),
+            pages_read=drawn.pages_read + pages_read(positions + 1, shape.page, model.kernels.paged),
         )
         busy = loop.busy & ~vocabulary.is_stop(tokens) & (drawn.counts < slots.budgets)
         ended = (slots.budgets > 0) & ~busy

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int, PRNGKeyArray
 
 from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs
-from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.objectives.vocabulary import Logits, Vocabulary
 
 _BLOCK = 256
 
@@ -17,8 +17,8 @@ class Drawing(NamedTuple):
     temperature: float  # 0 is greedy
     top_p: float
 
-    def logprobs(self, logits: Float32[Array, "slots any_rows"]) -> LogProbs:
-        return self.vocabulary.logprobs(logits, self.temperature or 1.0)
+    def logprobs(self, logits: Logits, merge_stops: bool = False) -> LogProbs:
+        return self.vocabulary.logprobs(logits, self.temperature or 1.0, merge_stops)
 
     def choose(self, key: PRNGKeyArray, number: Array, index: Array, logprobs: Float32[Array, " vocab"]) -> Array:
         """The token at `index` of the rollout with this `number`."""

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from opd_jax.errors import DivergedError
+from opd_jax.kernels.paged import chunk_table
 from opd_jax.models.model import Model
-from opd_jax.parallel.devices import platform
 from opd_jax.parallel.mesh import sharding
-from opd_jax.rollouts.decode import Chunk, Slots, decode_on, empty_cache, fork, prefill
+from opd_jax.rollouts.decode import Chunk, Slots, decode, empty_cache, fork, prefill
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.rollout import Rollout
 from opd_jax.rollouts.scheduler import Copy, Fork, Prefill
@@ -33,13 +33,13 @@ class Counters:
     evictions: int = 0
 
 
-def blank_chunks(shape: SamplerShape) -> Chunk:
+def blank_chunks(shape: SamplerShape, table: int) -> Chunk:
     """They change nothing."""
 
     def full(value: int, *size: int) -> np.ndarray:
         return np.full((shape.copies, *size), value, np.int32)
 
-    return Chunk._make([full(0, shape.chunk), full(-1, shape.chunk), full(0, shape.table), full(0)])
+    return Chunk._make([full(0, shape.chunk), full(-1, shape.chunk), full(0, table), full(0)])
 
 
 def idle_slots(shape: SamplerShape, rows: int) -> Slots:
@@ -55,6 +55,10 @@ class Engine:
         self.counters = Counters([0] * shape.copies)
         self._seed = np.array([seed, step], np.int32)
         self._cache = empty_cache(model, shape, drawing.vocabulary)
+
+    def close(self) -> None:
+        """Frees the devices' memory, even if a traceback still holds this engine."""
+        del self._cache, self.model
 
     def run_jobs(self, copies: Sequence[Copy]) -> None:
         """The first job of every copy, then the second, and so on."""
@@ -84,7 +88,7 @@ class Engine:
             slots.numbers[place], slots.indices[place] = rollout.number, len(rollout.completion)
             slots.budgets[place] = min(rollout.room, self.shape.ticks)
             slots.tables[place][: len(rollout.pages)] = rollout.pages
-        self._cache, drawn = decode_on(platform())(
+        self._cache, drawn = decode(
             self._cache, self.model, self._put(slots), self._seed, np.int32(patience), self.shape, self.drawing
         )
         drawn = jax.device_get(drawn)
@@ -108,12 +112,14 @@ class Engine:
         return list(active)
 
     def _prefill(self, jobs: dict[int, Prefill]) -> None:
-        chunks: Any = blank_chunks(self.shape)
+        reach = max(job.start + len(job.tokens) for job in jobs.values())
+        table = chunk_table(self.model.kernels.paged, reach, self.shape.table, self.shape.page)
+        chunks: Any = blank_chunks(self.shape, table)
         for index, job in jobs.items():
             count = len(job.tokens)
             chunks.tokens[index, :count] = job.tokens
             chunks.positions[index, :count] = job.start + np.arange(count)
-            chunks.table[index, : len(job.pages)] = job.pages
+            chunks.table[index, : len(job.pages)] = job.pages[:table]
             chunks.slot[index] = job.slot
             self.counters.prefilled += count
         self.counters.chunks += 1

@@ -7,9 +7,10 @@ import numpy as np
 
 from opd_jax.config import Sampling
 from opd_jax.errors import UserError
+from opd_jax.kernels.paged import TABLE_MULTIPLE, stored_dim
+from opd_jax.models.architecture import LINEAR
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model
-from opd_jax.models.paged import TABLE_MULTIPLE, stored_dim
 from opd_jax.models.placement import tensor_sizes
 from opd_jax.parallel.chips import Chip
 from opd_jax.parallel.devices import divide_up, on_cpu, round_up, tiles
@@ -17,7 +18,7 @@ from opd_jax.parallel.mesh import abstract_mesh, device_bytes_of
 from opd_jax.rollouts.cache import Cache, Memories
 from opd_jax.rollouts.decode import abstract_cache
 from opd_jax.rollouts.shape import SamplerShape
-from opd_jax.rollouts.weights import abstract_copy
+from opd_jax.rollouts.weights import abstract_copy, lends_frozen
 
 # Rollouts are taken to need a third of their limit on average, for the number of slots worth having.
 _SLOTS_PER_FULL_ROLLOUT = 3
@@ -25,6 +26,7 @@ _FEWEST_SLOTS = 64
 _TAIL_SHARE = 4  # of the slots, one in so many
 _TAIL_FROM = 256  # new tokens; with fewer, a second program would not repay its compiling
 _HEADROOM = 1 / 16
+_STATE_PASSES = 3  # a recurrent layer's state is read for the key, then read and written
 _INDEXABLE = 2**31 - 1  # numbers in one layer's keys, on a device: kernels may count them in 32 bits
 _CPU_POOL_TOKENS = 1 << 16  # a CPU's memory is not ours to fill, and clearing it takes time
 
@@ -76,13 +78,16 @@ def forecast(model: Model, settings: Sampling, demand: Demand, chip: Chip, free_
     )
 
     # Memory is linear in the slots and the pages.
+    lent = model.frozen if lends_frozen(model) else {}
     base = sum(_memory(copy, least).values())
     per_page = sum(_memory(copy, least._replace(pages=least.pages + 1)).values()) - base
     per_slot = sum(_memory(copy, least._replace(slots=2)).values()) - base
-    spare = max(0, free_bytes - base)
+    spare = max(0, free_bytes + device_bytes_of(lent) - base)
 
     page_size = (
-        divide_up(copy.architecture.kv_heads, tensor) * page * stored_dim(copy.architecture.head_dim, copy.decoding)
+        divide_up(copy.architecture.kv_heads, tensor)
+        * page
+        * stored_dim(copy.architecture.head_dim, copy.kernels.paged)
     )
 
     def pages_beside(slots: int) -> int:
@@ -107,13 +112,19 @@ def forecast(model: Model, settings: Sampling, demand: Demand, chip: Chip, free_
     if slots >= _FEWEST_SLOTS and demand.new_tokens >= _TAIL_FROM:
         shape = shape._replace(tail=slots // _TAIL_SHARE)
     counts = predict_counts(shape, demand)
-    return Forecast(shape, _memory(copy, shape), counts, _seconds(copy, shape, demand, counts, chip, per_page))
+    memory = _memory(copy, shape)
+    # While the frozen weights move, before and after there is a cache, one stack of them is there twice.
+    moving = max((device_bytes_of(x) for name, x in lent.items() if name.startswith("block.")), default=0)
+    memory["sampler"] += max(0, moving - memory["cache"] - memory["decoding"]) - device_bytes_of(lent)
+    return Forecast(shape, memory, counts, _seconds(copy, shape, demand, counts, chip))
 
 
 def _memory(copy: Model, shape: SamplerShape) -> dict[str, int]:
     spec = copy.architecture
     logits = 4 * 3 * shape.slots * spec.vocab_rows // shape.tensor
     scores = 4 * 2 * shape.chunk * tiles().cached * spec.heads // shape.tensor
+    if copy.kernels.paged == "triton":  # prefill lays a whole sequence out as a row
+        scores = 2 * 2 * shape.table * shape.page * (spec.heads + 2 * spec.kv_heads) * spec.head_dim // shape.tensor
     inner = spec.mlp_width * (spec.experts.active if spec.experts else 1) // shape.tensor
     cache = abstract_cache(copy, shape)
     working = logits + scores + 4 * shape.chunk * (4 * spec.width + 2 * inner)
@@ -161,22 +172,39 @@ def predict_counts(shape: SamplerShape, demand: Demand) -> Counts:
     return Counts(float(ticks * queued / followed), float(read), float(chunks * queued / followed))
 
 
-def _seconds(copy: Model, shape: SamplerShape, demand: Demand, counts: Counts, chip: Chip, page_bytes: int) -> float:
-    """At the chip's peak rates. Products wait for memory or arithmetic; the cache and collectives come on top."""
+def _seconds(copy: Model, shape: SamplerShape, demand: Demand, counts: Counts, chip: Chip) -> float:
+    work = Work(shape.chunk, shape.chunk * (demand.prompt + demand.new_tokens) // 4, 0)
+    chunk = _pass_seconds(copy, work, chip, chip.rates.prefill)
+    return counts.ticks * tick_seconds(copy, shape, counts.cache_read / counts.ticks, chip) + counts.chunks * chunk
+
+
+def tick_seconds(copy: Model, shape: SamplerShape, cached: float, chip: Chip) -> float:
+    """With so many tokens in the cache, over all slots."""
+    rates, cache = chip.rates, abstract_cache(copy, shape._replace(pages=1))
+    pools = [(layer.keys, layer.values) for layer in cache if not isinstance(layer, Memories)]
+    share = rates.int8_cache if shape.dtype == "int8" else rates.cache
+    reading = cached * device_bytes_of(pools) / shape.page / share + _STATE_PASSES * _state_bytes(cache) / rates.cache
+    return _pass_seconds(copy, Work(shape.slots, 0, shape.slots), chip, rates.score) + reading / chip.bandwidth
+
+
+def _pass_seconds(copy: Model, work: Work, chip: Chip, share: float) -> float:
+    """Products wait for memory, or for arithmetic at this share of the peak. Launches and collectives come on top."""
+    spec, weights, tensor = copy.architecture, copy.weights, copy.mesh.shape["tensor"]
+    unread = 0.0 if spec.tied_head else device_bytes_of(weights["embed_tokens.weight"])
+    if spec.experts:
+        experts = [x for name, x in weights.items() if ".experts." in name]
+        unread += device_bytes_of(experts) * (1 - spec.experts.active / spec.experts.total) ** work.tokens
+    reading = (device_bytes_of(weights) - unread) / chip.bandwidth / chip.rates.weights
+    arithmetic = flops(copy, work) / tensor / chip.flops / share
+    all_reduce = 2 * chip.exchange_seconds(work.tokens * copy.exchanged_bytes, tensor)
+    logits = chip.exchange_seconds(4 * work.outputs * spec.vocab_rows / tensor, tensor)
+    return (
+        max(reading, arithmetic) + _launches(copy) * chip.rates.launch + (2 * len(spec.block) + 1) * all_reduce + logits
+    )
+
+
+def _launches(copy: Model) -> int:
+    """Kernels in a tick, as counted in XLA's programs for an H100."""
     spec = copy.architecture
-
-    def one_pass(work: Work) -> float:
-        experts = {name: x for name, x in copy.weights.items() if ".experts." in name}
-        unread = 0.0 if spec.tied_head else device_bytes_of(copy.weights["embed_tokens.weight"])
-        if spec.experts:
-            unread += device_bytes_of(experts) * (1 - spec.experts.active / spec.experts.total) ** work.tokens
-        reading = (device_bytes_of(copy.weights) - unread) / chip.bandwidth
-        arithmetic = flops(copy, work) / shape.tensor / chip.flops
-        all_reduce = 2 * chip.exchange_seconds(work.tokens * copy.exchanged_bytes, shape.tensor)
-        logits = chip.exchange_seconds(4 * work.outputs * spec.vocab_rows / shape.tensor, shape.tensor)
-        return max(reading, arithmetic) + (2 * len(spec.block) + 1) * all_reduce + logits
-
-    tick = one_pass(Work(shape.slots, 0, shape.slots)) + 2 * _state_bytes(abstract_cache(copy, shape)) / chip.bandwidth
-    chunk = one_pass(Work(shape.chunk, shape.chunk * (demand.prompt + demand.new_tokens) // 4, 0))
-    cache = counts.cache_read / shape.page * page_bytes / chip.bandwidth
-    return counts.ticks * tick + counts.chunks * chunk + cache
+    each = 20 + 10 * bool(copy.lora) + 30 * bool(spec.experts)
+    return 30 + each * len(spec.block) + 5 * spec.layers(LINEAR)

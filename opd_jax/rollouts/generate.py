@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import jax
-
 from opd_jax.checkpoints.compatibility import check_context
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import resolve
@@ -22,7 +20,6 @@ from opd_jax.parallel.devices import divide_up
 from opd_jax.parallel.parts import my_part
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.rollouts.sampler import Sampler, shape_for
-from opd_jax.rollouts.weights import into_own_copy
 
 # More rollouts than slots in each call, so that a finished rollout's slot finds new work.
 _ROLLOUTS_PER_SLOT = 8
@@ -36,17 +33,8 @@ def resolve_for_inference(model: str | Path, options: Inference) -> StoredModel:
     return stored.with_yarn(options.yarn_factor) if options.yarn_factor else stored
 
 
-class _SamplingLoader(Loader):
-    def frozen(self, stored: StoredModel) -> Model:
-        model = super().frozen(stored)
-        self._frozen.clear()
-        return into_own_copy(model)
-
-
 def loader_for(models: Sequence[StoredModel], options: Inference) -> Loader:
-    """A lone model on a lone device is kept only in the form that sampling needs."""
-    kind = _SamplingLoader if len(models) == 1 and jax.device_count() == 1 else Loader
-    return kind.suited_to(models, MeshShape(tensor=options.tensor), options.dtype, options.attention)
+    return Loader.suited_to(models, MeshShape(tensor=options.tensor), options.dtype, options.attention)
 
 
 class Generator:

@@ -9,8 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
-from opd_jax.models.attention import PackedRows
-from opd_jax.models.layers import Heads, KeyHeads, Memory, Positions
+from opd_jax.data.batch import Inputs
+from opd_jax.kernels.attention import Rows
+from opd_jax.kernels.shapes import Heads, KeyHeads, Positions
+from opd_jax.models.head import attention_rows
+from opd_jax.models.layers import Memory
 from opd_jax.models.model import Model
 
 _TOKENS = 256
@@ -22,14 +25,14 @@ Peaks = Float32[Array, "kv_heads dim"]
 class _Watched(NamedTuple):
     """A context that notes the largest key and value in each channel."""
 
-    rows: PackedRows
+    rows: Rows
     peaks: tuple[Peaks, Peaks] | None = None
 
     def attend(
         self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
     ) -> tuple[Heads, Self]:
         peaks = tuple(jnp.abs(x).max((0, 1)).astype(jnp.float32) for x in (keys, values))
-        return self.rows.attend(queries, keys, values, positions, window)[0], self._replace(peaks=(peaks[0], peaks[1]))
+        return self.rows.attend(queries, keys, values, positions, window), self._replace(peaks=(peaks[0], peaks[1]))
 
     def recall(self) -> None:
         return None
@@ -41,9 +44,9 @@ class _Watched(NamedTuple):
 def int8_steps(model: Model, vocabulary_size: int) -> list[tuple[Peaks, Peaks] | None]:
     """For the keys and values of each layer that has them. They depend on the weights alone."""
     tokens = jax.random.randint(jax.random.key(0), (1, _TOKENS), 0, vocabulary_size)
-    rows = PackedRows.of(jnp.zeros_like(tokens), jnp.full_like(tokens, -1))
-    contexts = [_Watched(rows)] * len(model.architecture.block)
-    _, watched = model.decoder.extend(tokens, jnp.arange(_TOKENS)[None], contexts)
+    inputs = Inputs(tokens, jnp.arange(_TOKENS)[None], jnp.zeros_like(tokens), jnp.full_like(tokens, -1))
+    contexts = [_Watched(attention_rows(model, inputs))] * len(model.architecture.block)
+    _, watched = model.decoder.extend(tokens, inputs.positions, contexts)
 
     def steps(keys: Peaks, values: Peaks) -> tuple[Peaks, Peaks]:
         # At some position, rope turns the whole length of a pair of channels into either one.

@@ -1,6 +1,7 @@
 """Sampling: prompts in, episodes out."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel import hosts
 from opd_jax.parallel.chips import MEMORY_MARGIN, bytes_in_use, this_chip
 from opd_jax.parallel.devices import round_up, tiles
-from opd_jax.parallel.mesh import copies_mesh, device_bytes_of
+from opd_jax.parallel.mesh import copies_mesh
 from opd_jax.parallel.signals import stop_if_signalled
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.engine import Counters, Engine
@@ -22,7 +23,7 @@ from opd_jax.rollouts.pauses import OnStop, Pauses
 from opd_jax.rollouts.rollout import Rollout
 from opd_jax.rollouts.scheduler import OnFinish, Scheduler
 from opd_jax.rollouts.shape import SamplerShape
-from opd_jax.rollouts.weights import is_own_copy, sampling_copy
+from opd_jax.rollouts.weights import sampling_copy
 
 _IDLE_SHARE = 1 / 16  # of the slots, at which refilling them is worth a visit to the host
 
@@ -91,10 +92,12 @@ class Sampler:
             shape = shape_for(model, self.settings, max(self.capacity, len(prompts)), max(self.prompt_width, width))
         if on_stop:  # the two programs round differently, and which one runs would depend on how long the pauses take
             shape = shape._replace(tail=0)
-        copy = model if is_own_copy(model) else sampling_copy(model, copies_mesh(model.mesh, shape.tensor))
         drawing = Drawing(self.vocabulary, self.settings.temperature, self.settings.top_p)
-        engine = Engine(copy, shape, drawing, self.seed, step)
-        _run(Scheduler(rollouts, shape, on_finish), engine, Pauses(on_stop) if on_stop else None)
+        with (
+            sampling_copy(model, copies_mesh(model.mesh, shape.tensor)) as copy,
+            closing(Engine(copy, shape, drawing, self.seed, step)) as engine,
+        ):
+            _run(Scheduler(rollouts, shape, on_finish), engine, Pauses(on_stop) if on_stop else None)
         started = np.array([rollout.started for rollout in rollouts])
         return Rollouts([rollout.episode() for rollout in rollouts], started, engine.counters)
 
@@ -125,8 +128,6 @@ def shape_for(model: Model, settings: Sampling, rollouts: int, prompt_width: int
     """For the memory that is free now on every host."""
     chip = this_chip()
     free = min(hosts.gather(chip.memory * (1 - MEMORY_MARGIN) - bytes_in_use()))
-    if is_own_copy(model):
-        free += device_bytes_of(model.weights)  # in use, and counted again as the sampler's
     free -= free % (chip.memory / 64)  # so that a little more or less in use compiles nothing new
     demand = Demand(rollouts, round_up(prompt_width, tiles().prefill), settings.max_new_tokens)
     return best_sampler(model, settings, demand, chip, free).shape

@@ -46,7 +46,7 @@ class Steps:
     def sample(self) -> list[Episode]:
         """The student's rollouts for the next batch of prompts, with each prompt's samples in a run."""
         self._batches += 1
-        return [example.episode for example in self._step.sample(self._state.student, self._batches)]
+        return [example.episode for example in self._step.sample(self._state, self._batches)]
 
     def score(self, rollouts: Sequence[Episode]) -> PerToken:
         """The teacher's log-probability of each token, to set against a rollout's `sampler_logprobs`.

@@ -10,18 +10,20 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
 
 from opd_jax.config import Config
 from opd_jax.errors import UserError
-from opd_jax.parallel.chips import CHIPS
+from opd_jax.parallel.chips import CHIPS, GPU_SHARE
 from opd_jax.parallel.devices import assuming, divide_up
 from opd_jax.parallel.mesh import device_bytes_of, make_mesh
+from opd_jax.rollouts.weights import lends_frozen
 from opd_jax.studies.programs import sampling_programs, updating_programs
 from opd_jax.training.costs import Costs, Roles, abstract_cast
 
@@ -31,8 +33,8 @@ ENVIRONMENT = {
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "0",
     "JAX_ENABLE_COMPILATION_CACHE": "0",
 }
-# Compute capability, multiprocessors, KiB of shared memory in each, MiB of L2, and GHz.
-_GPUS = {"a100": (8, 108, 164, 40, 1.41), "h100": (9, 132, 228, 50, 1.98), "h200": (9, 132, 228, 50, 1.98)}
+# Multiprocessors, KiB of shared memory in each, MiB of L2, and GHz.
+_GPUS = {"a100": (108, 164, 40, 1.41), "h100": (132, 228, 50, 1.98), "h200": (132, 228, 50, 1.98)}
 _TPU_AXES = {"v4": 3, "v5p": 3, "v5e": 2, "v6e": 2}
 
 
@@ -54,26 +56,34 @@ def compiled_bytes(config: Config, roles: Roles, costs: Costs, kind: str, chips:
 
 def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -> dict[str, int]:
     """Each program's own arguments, results and temporaries, plus the resident arrays that it is not handed."""
-    resident = sum(costs.resident.values())
     with absent_devices(kind, chips) as devices:
         mesh = make_mesh(**costs.mesh.model_dump(), devices=devices)
         cast = abstract_cast(config, roles, mesh)
         phases = {"updating": updating_programs(config, cast, costs.row_length)}
         if costs.sampler:
             phases["sampling"] = sampling_programs(config, cast, costs.sampler.shape)
-        teacher = cast.largest_teacher
+        teacher, updating = cast.largest_teacher, costs.passing["updating"]
+        student, masters = device_bytes_of(cast.student), device_bytes_of(cast.student.trainable)
+        lent = device_bytes_of(cast.student.frozen) if lends_frozen(cast.student) else 0
+        working = updating.get("working copy", 0)
         handed = {
-            "copy": device_bytes_of(cast.student),
-            "score": device_bytes_of(teacher),
-            "update": device_bytes_of([cast.student, teacher and teacher.head]),
-            "apply": device_bytes_of([cast.student.trainable] * (2 if config.teacher.ema else 1))
-            + costs.resident["optimizer"],
+            "copy": student - lent,
+            **dict.fromkeys(("prefill", "decode", "tail"), lent),
+            "score": device_bytes_of(teacher) - updating["gradients"] - working,  # which wait beside it
+            # The compiler is not told cuDNN's workspace without a device.
+            "update": student
+            - masters * bool(working)
+            + device_bytes_of(teacher and teacher.head)
+            - updating.get("cuDNN", 0),
+            "apply": masters * (2 if config.teacher.ema else 1) + costs.resident["optimizer"],
         }
-        handed["score"] -= costs.passing["updating"]["gradients"]  # which wait beside it
-        return {
-            phase: max(resident - handed.get(name, 0) + program_bytes(x.lower().compile()) for name, x in own.items())
-            for phase, own in phases.items()
-        }
+
+        def peak(phase: str) -> int:
+            resident = sum(costs.passing[phase].get(part, size) for part, size in costs.resident.items())
+            programs = phases[phase].items()
+            return max(resident - handed.get(name, 0) + program_bytes(x.lower().compile()) for name, x in programs)
+
+        return {phase: peak(phase) for phase in phases}
 
 
 def program_bytes(compiled: Any) -> int:
@@ -92,8 +102,18 @@ def absent_devices(kind: str, chips: int) -> Iterator[Sequence[Any]]:
     node = CHIPS[kind].node
     nodes = f"{divide_up(chips, node)}x1x{min(chips, node)}"
     devices = topologies.get_topology_desc(platform="cuda", target_config=_describe_gpu(kind), topology=nodes).devices
-    with assuming("gpu"), jax.default_device(devices[0]):
+    with assuming("gpu", CHIPS[kind].capability), jax.default_device(devices[0]), _cudnn_unchecked():
         yield devices
+
+
+def _cudnn_unchecked() -> AbstractContextManager[Any]:
+    """JAX asks the device whether it can run cuDNN's attention."""
+    return mock.patch.multiple(
+        "jax._src.cudnn.fused_attention_stablehlo",
+        check_cudnn_version=lambda: 91000,
+        check_compute_capability=lambda _: True,
+        is_cuda_compute_capability_equal=lambda _: False,
+    )
 
 
 def _torus(chips: int, axes: int) -> str:
@@ -107,7 +127,7 @@ def _torus(chips: int, axes: int) -> str:
 
 def _describe_gpu(kind: str) -> str:
     """As XLA's GpuTargetConfigProto."""
-    capability, cores, shared, l2, clock = _GPUS[kind]
+    capability, (cores, shared, l2, clock) = CHIPS[kind].capability, _GPUS[kind]
     extension = "feature_extension: ACCELERATED_FEATURES" if capability == 9 else ""
     device = {
         "core_count": cores,
@@ -126,7 +146,7 @@ def _describe_gpu(kind: str) -> str:
         "shared_memory_per_core": shared << 10,
         "l2_cache_size": l2 << 20,
         "memory_bandwidth": int(CHIPS[kind].bandwidth),
-        "device_memory_size": int(CHIPS[kind].memory / 0.75),
+        "device_memory_size": int(CHIPS[kind].memory / GPU_SHARE),
         "cuda_compute_capability": f"{{ major: {capability} {extension} }}",
     }
     fields = " ".join(f"{name}: {value}" for name, value in device.items())

@@ -48,6 +48,7 @@ class Plan(Costs):
             "mesh": self.mesh.model_dump(),
             "sampler": self.sampler and self.sampler.shape._asdict() | self.sampler.counts._asdict(),
             "row_length": self.row_length,
+            "offload": self.offload,
             "flops": self.flops,
             "seconds": self.seconds,
             "advice": self.advice,
@@ -73,12 +74,12 @@ class Plan(Costs):
 
     def _memory(self) -> list[str]:
         lines = [f"Memory per device, while {self.fullest}"]
-        lines += [f"  {part:<12}{size / GIB:9.2f} GiB" for part, size in self.memory.items()]
-        lines.append(f"  {'peak':<12}{self.peak / GIB:9.2f} GiB of {CHIPS[self.kind].memory / GIB:.2f}")
-        for phase, parts in self.passing.items():
-            if phase != self.fullest:
-                total = sum(self.resident.values()) + sum(parts.values())
-                lines.append(f"While {phase}, it is {total / GIB:.2f} GiB.")
+        lines += [f"  {part:<13}{size / GIB:9.2f} GiB" for part, size in self.memory.items()]
+        lines.append(f"  {'peak':<13}{self.peak / GIB:9.2f} GiB of {CHIPS[self.kind].memory / GIB:.2f}")
+        for phase in self.passing.keys() - {self.fullest}:
+            lines.append(f"While {phase}, it is {self.bytes_while(phase) / GIB:.2f} GiB.")
+        if self.offload:
+            lines.append("The optimizer's state and any teacher wait in host memory while sampling.")
         if self.compiled:
             found = " and ".join(f"{size / GIB:.2f} GiB while {phase}" for phase, size in self.compiled.items())
             lines.append(f"The compiler needs {found}.")
@@ -88,8 +89,8 @@ class Plan(Costs):
         phases = {phase: (self.flops[phase], self.seconds[phase]) for phase in self.flops}
         phases["total"] = (sum(self.flops.values()), sum(self.seconds.values()))
         lines = ["One step, with every sequence at its length limit"]
-        lines += [f"  {phase:<12}{count:9.2e} FLOPs, at least {time:,.1f} s" for phase, (count, time) in phases.items()]
-        return lines
+        lines += [f"  {phase:<12}{count:9.2e} FLOPs, {time:,.1f} s" for phase, (count, time) in phases.items()]
+        return [*lines, f"Times are at {CHIPS[self.kind].rates.source}. The links' rates are assumed."]
 
     def _verdict(self) -> list[str]:
         if self.fits:
@@ -131,11 +132,10 @@ def _estimate(config: Config, roles: Roles, kind: str, chips: int) -> Plan:
     share, new_tokens = config.batch.rollout_share, config.sampling.max_new_tokens
     prompt = max(source.max_prompt_tokens for source in config.sources.values())
     text = max(source.max_tokens for source in config.sources.values()) if share < 1 else 1
-    lengths = Lengths(prompt, text, text - 1, text)
+    lengths = Lengths(prompt, text, text - 1, prompt)
     if share:
-        group = prompt + config.batch.samples_per_prompt * new_tokens
-        lengths = Lengths(prompt, text, max(text, prompt + new_tokens) - 1, max(text, group))
-    with assuming(CHIPS[kind].platform):
+        lengths = Lengths(prompt, text, max(text, prompt + new_tokens) - 1, prompt)
+    with assuming(CHIPS[kind].platform, CHIPS[kind].capability):
         return Plan(**vars(best_costs(config, roles, lengths, CHIPS[kind], chips)), kind=kind, chips=chips)
 
 

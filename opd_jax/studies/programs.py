@@ -1,5 +1,6 @@
 """A run's jitted programs, traced from shapes alone for the meshes that its plan chose."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -7,15 +8,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from opd_jax.config import Config
-from opd_jax.data.batch import empty_batch, spread
+from opd_jax.data.batch import Layout, empty_batch, spread
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.parallel.devices import platform
 from opd_jax.parallel.mesh import copies_mesh, row_shards, sharding
-from opd_jax.rollouts.decode import abstract_cache, decode_on, fork, prefill
+from opd_jax.parallel.storage import storage_dtype
+from opd_jax.rollouts.decode import abstract_cache, decode, fork, prefill
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.engine import blank_chunks, idle_slots
 from opd_jax.rollouts.shape import SamplerShape
-from opd_jax.rollouts.weights import abstract_copy, sampling_copy
+from opd_jax.rollouts.weights import abstract_copy, copy_weights, lends_frozen
 from opd_jax.teachers.interface import Scores
 from opd_jax.teachers.local import WholeScores, _score
 from opd_jax.teachers.served import ListedScores, blank_list
@@ -46,22 +47,24 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
     drawing = Drawing(_vocabulary(cast), config.sampling.temperature, config.sampling.top_p)
     slots, seed = _by_rows(idle_slots(shape, shape.slots), mesh), np.zeros(2, np.int32)
     programs = {
-        "copy": sampling_copy.trace(cast.student, mesh),
-        "prefill": prefill.trace(cache, copy, _by_rows(blank_chunks(shape), mesh), shape),
+        "copy": copy_weights.trace(
+            replace(cast.student, frozen={}) if lends_frozen(cast.student) else cast.student, mesh
+        ),
+        "prefill": prefill.trace(cache, copy, _by_rows(blank_chunks(shape, shape.table), mesh), shape),
         "fork": fork.trace(
             cache, copy.without_weights(), slots.tokens.update(shape=(shape.copies,)), slots.tokens, shape
         ),
-        "decode": decode_on(platform()).trace(cache, copy, slots, seed, np.int32(1), shape, drawing),
+        "decode": decode.trace(cache, copy, slots, seed, np.int32(1), shape, drawing),
     }
     if shape.tail and not config.environment.name:  # agents never use it
         few = _by_rows(idle_slots(shape, shape.tail), mesh)
-        programs["tail"] = decode_on(platform()).trace(cache, copy, few, seed, np.int32(1), shape, drawing)
+        programs["tail"] = decode.trace(cache, copy, few, seed, np.int32(1), shape, drawing)
     return programs
 
 
-def updating_programs(config: Config, cast: Cast, length: int) -> dict[str, Any]:
+def updating_programs(config: Config, cast: Cast, length: int, layout: Layout = "shared") -> dict[str, Any]:
     student, objective, optimizer = cast.student, objective_of(config), Recipe.of(config.optimizer)
-    on_host = empty_batch(row_shards(student.mesh), length)
+    on_host = empty_batch(row_shards(student.mesh), length, layout)
     batch, programs = _by_rows(on_host, student.mesh), {}
     scores: Scores | None = None
     if cast.largest_teacher and objective.needs.teacher:
@@ -70,9 +73,10 @@ def updating_programs(config: Config, cast: Cast, length: int) -> dict[str, Any]
     elif objective.needs.teacher:
         listed = spread(on_host, [], blank_list(0, config.loss.top_k, _vocabulary(cast)))
         scores = ListedScores(_by_rows(listed, student.mesh))
-    weights = student.trainable
+    weights, narrow = student.trainable, student.shapes(storage_dtype(student.dtype))
+    working = student.with_weights({name: narrow[name] for name in weights})
     programs["update"] = accumulate_gradients.trace(
-        weights, student, batch, scores, objective, _vocabulary(cast), remat=config.remat
+        weights, working, batch, scores, objective, _vocabulary(cast), remat=config.remat
     )
     changing = weights, optimizer.abstract_state(weights), weights if config.teacher.ema else None
     programs["apply"] = _apply.trace(changing, weights, 1.0, 0.5, student.without_weights(), optimizer)

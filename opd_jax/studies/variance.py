@@ -26,7 +26,7 @@ def gradient_variance(config: Config | ConfigDict | str | Path, batches: int = 8
     step, state = assemble(set_up(load_config(config)))
 
     def gradient(number: int) -> Weights:
-        return step.gradient(state.student, step.score(state, step.sample(state.student, number)))[0]
+        return step.gradient(state.student, step.score(state, step.sample(state, number)))[0]
 
     mean, squares = gradient(1), 0.0
     for count in range(2, batches + 1):  # Welford's method

@@ -19,10 +19,10 @@ from opd_jax.models.feed import MicroBatch, layout_for
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.head import hidden_states
 from opd_jax.models.layers import Hidden
-from opd_jax.models.model import Model
+from opd_jax.models.model import Model, model_jit
 from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs, pick, top_k
 from opd_jax.objectives.tokens import Given
-from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.objectives.vocabulary import Logits, Vocabulary
 from opd_jax.parallel import hosts
 from opd_jax.parallel.devices import round_up, tiles
 from opd_jax.parallel.mesh import constrain, on_mesh
@@ -31,7 +31,7 @@ from opd_jax.teachers.ahead import Ahead
 from opd_jax.teachers.alignment import NONE, Aligned, Aligner
 from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
 
-Chunk = tuple[Float[Array, "tokens width"], Bool[Array, " tokens"]]
+Chunk = tuple[Logits, Bool[Array, " tokens"]]
 _THREADS = 4  # the tokenizers library works outside Python's lock
 
 
@@ -42,9 +42,13 @@ class AlignedScores:
     shared: Int[Array, " student_vocab"]  # see `Aligner.shared`
     vocabulary: Vocabulary = struct.field(pytree_node=False)  # the teacher's
 
-    def beside(self, student: Given, chunk: Chunk, softmax: Softmax) -> Given:
+    def through_head(self, chunk: tuple[Float[Array, "tokens width"], Array], softmax: Softmax) -> Chunk:
         hidden, scored = chunk
-        theirs = jnp.take(self.vocabulary.merge_stops(self._logprobs(hidden, softmax)), self.shared, axis=-1)
+        return softmax.logits(hidden, self.head), scored
+
+    def beside(self, student: Given, chunk: Chunk, softmax: Softmax) -> Given:
+        logits, scored = chunk
+        theirs = jnp.take(self.vocabulary.logprobs(logits, softmax.temperature, merge_stops=True), self.shared, axis=-1)
         ours, our_mass = self._on_shared(student.student)
         sampler, lacking = student.sampler_logprobs, jnp.take(self.shared, student.targets) == NONE
         return student._replace(
@@ -59,16 +63,11 @@ class AlignedScores:
 
     def shown(self, targets: Int[Array, " tokens"], chunk: Chunk, softmax: Softmax) -> Shown:
         """In the teacher's whole distribution, and with its own ids."""
-        hidden, scored = chunk
-        logprobs, tokens = (
-            self._logprobs(hidden, softmax),
-            jnp.take(self.shared, softmax.vocabulary.merged_ids(targets)),
-        )
-        of_targets = jnp.where(scored & (tokens != NONE), pick(self.vocabulary.merge_stops(logprobs), tokens), jnp.nan)
-        return Shown(of_targets, *top_k(logprobs, ALTERNATIVES))
-
-    def _logprobs(self, hidden: Float[Array, "tokens width"], softmax: Softmax) -> LogProbs:
-        return softmax._replace(vocabulary=self.vocabulary)(hidden, self.head)
+        logits, scored = chunk
+        theirs = softmax._replace(vocabulary=self.vocabulary)
+        tokens = jnp.take(self.shared, softmax.vocabulary.merged_ids(targets))
+        of_targets = jnp.where(scored & (tokens != NONE), pick(theirs(logits, merge_stops=True), tokens), jnp.nan)
+        return Shown(of_targets, *top_k(theirs(logits), ALTERNATIVES))
 
     def _on_shared(self, logprobs: LogProbs) -> tuple[LogProbs, Float[Array, " tokens"]]:
         """Renormalised; and the log of the mass that was there."""
@@ -120,7 +119,7 @@ class AlignedTeacher:
             for number, index in enumerate(row):
                 first = np.argmax(theirs.episodes[0] == number)
                 columns[index] = np.where(columns[index] == NONE, NONE, first + columns[index]).astype(np.int32)
-        inputs = Inputs(*map(np.concatenate, zip(*packed, strict=True)))
+        inputs = jax.tree.map(lambda *rows: np.concatenate(rows), *packed)
         return inputs, spread(batch, columns, np.zeros(0, np.int32))
 
 
@@ -129,12 +128,12 @@ def _resized(inputs: Inputs, used: int, length: int) -> Inputs:
     rows, ample = inputs.tokens.shape
     width = length + round_up(max(0, used - length), round_up(length // 4, tiles().attention))
     resized = empty_batch(rows, width).inputs
-    for new, old in zip(resized, inputs, strict=True):
+    for new, old in zip(jax.tree.leaves(resized), jax.tree.leaves(inputs), strict=True):
         new[:, : min(width, ample)] = old[:, :width]
     return resized
 
 
-@jax.jit
+@model_jit
 def _score(teacher: Model, inputs: Inputs, columns: Int[Array, "rows length"]) -> Hidden:
     with on_mesh(teacher.mesh):
         return constrain(jnp.take_along_axis(hidden_states(teacher, inputs), columns[..., None], axis=1), "rows")

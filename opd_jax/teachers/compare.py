@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
@@ -12,8 +11,8 @@ from jaxtyping import Array, Float32
 from opd_jax.data.batch import Batch, Episode
 from opd_jax.errors import DivergedError
 from opd_jax.models.feed import MicroBatch, micro_batches
-from opd_jax.models.head import head_logprobs, hidden_states, map_chunks
-from opd_jax.models.model import Model
+from opd_jax.models.head import head_logits, hidden_states, map_chunks
+from opd_jax.models.model import Model, model_jit
 from opd_jax.objectives.divergences import pick
 from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
@@ -55,7 +54,7 @@ def token_logprobs(
     return [results[index]["logprobs"] for index in range(len(episodes))]
 
 
-@functools.partial(jax.jit, static_argnames=("vocabulary", "merge_stops"))
+@functools.partial(model_jit, static_argnames=("vocabulary", "merge_stops"))
 def target_logprobs(
     model: Model, batch: Batch, scores: WholeScores, vocabulary: Vocabulary, temperature: float, merge_stops: bool
 ) -> Float32[Array, "rows length"]:
@@ -63,10 +62,8 @@ def target_logprobs(
 
     def score_chunk(chunk: tuple[Array, Array]) -> tuple[None, Array]:
         hidden, targets = chunk
-        logprobs = head_logprobs(hidden, scores.head, model.dtype, vocabulary, temperature)
-        if merge_stops:
-            logprobs, targets = vocabulary.merge_stops(logprobs), vocabulary.merged_ids(targets)
-        return None, pick(logprobs, targets)
+        logprobs = vocabulary.logprobs(head_logits(hidden, scores.head, model.dtype), temperature, merge_stops)
+        return None, pick(logprobs, vocabulary.merged_ids(targets) if merge_stops else targets)
 
     with on_mesh(model.mesh):
         return map_chunks(score_chunk, (scores.per_position, batch.targets), batch.mask)[1]
@@ -79,16 +76,20 @@ def check_finite(values: Iterable[np.ndarray]) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnames="vocabulary")
+@functools.partial(model_jit, static_argnames="vocabulary")
 def _compare(student: Model, batch: Batch, scores: Scores, vocabulary: Vocabulary) -> dict[str, Array]:
     softmax = Softmax(student.dtype, vocabulary, 1.0)
 
     def compare_chunk(chunk: tuple[Array, Any, Array]) -> tuple[None, dict[str, Array]]:
         hidden, theirs, targets = chunk
-        ours = softmax(hidden, student.head)
-        given = scores.beside(Given(vocabulary.merge_stops(ours), vocabulary.merged_ids(targets)), theirs, softmax)
+        ours, theirs = softmax.logits(hidden, student.head), scores.through_head(theirs, softmax)
+        given = scores.beside(Given(softmax(ours, merge_stops=True), vocabulary.merged_ids(targets)), theirs, softmax)
         shown = scores.shown(targets, theirs, softmax)
-        found = {"student_logprobs": pick(ours, targets), "reverse_kl": given.reverse_kl, "penalty": given.penalty}
+        found = {
+            "student_logprobs": pick(softmax(ours), targets),
+            "reverse_kl": given.reverse_kl,
+            "penalty": given.penalty,
+        }
         if given.scored is not None:
             found["scored"] = given.scored
             found["reverse_kl"] = jnp.where(given.scored, given.reverse_kl, jnp.nan)

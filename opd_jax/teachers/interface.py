@@ -7,11 +7,11 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from opd_jax.data.batch import Episode
 from opd_jax.models.feed import MicroBatch
-from opd_jax.models.head import head_logprobs
+from opd_jax.models.head import head_logits
 from opd_jax.models.model import Model
 from opd_jax.objectives.divergences import LogProbs, PerToken
 from opd_jax.objectives.tokens import Given
-from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.objectives.vocabulary import Logits, Vocabulary
 
 # Packs episodes into micro-batches that the student, and these other models, can read.
 Feed = Callable[[Sequence[Episode], Sequence[Model]], list[MicroBatch]]
@@ -25,8 +25,11 @@ class Softmax(NamedTuple):
     vocabulary: Vocabulary
     temperature: float
 
-    def __call__(self, hidden: Float[Array, "tokens width"], head: Shaped[Array, "vocab width"]) -> LogProbs:
-        return head_logprobs(hidden, head, self.dtype, self.vocabulary, self.temperature)
+    def logits(self, hidden: Float[Array, "tokens width"], head: Shaped[Array, "vocab width"]) -> Logits:
+        return head_logits(hidden, head, self.dtype)
+
+    def __call__(self, logits: Logits, merge_stops: bool = False) -> LogProbs:
+        return self.vocabulary.logprobs(logits, self.temperature, merge_stops)
 
 
 class Shown(NamedTuple):
@@ -42,7 +45,11 @@ class Scores(Protocol):
 
     @property
     def per_position(self) -> Any:
-        """Arrays of "rows length ...". The methods below get a chunk of them."""
+        """Arrays of "rows length ...", one entry for each position."""
+        ...
+
+    def through_head(self, chunk: Any, softmax: Softmax) -> Any:
+        """A chunk of those, with logits in place of any hidden states. The methods below get this."""
         ...
 
     def beside(self, student: Given, chunk: Any, softmax: Softmax) -> Given:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 from jaxtyping import Array, Float, Int, Shaped
 
 from opd_jax.data.batch import Batch, Episode
@@ -12,9 +11,10 @@ from opd_jax.models.feed import MicroBatch
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.head import hidden_states
 from opd_jax.models.layers import Hidden
-from opd_jax.models.model import Model
+from opd_jax.models.model import Model, model_jit
 from opd_jax.objectives.divergences import pick, top_k
 from opd_jax.objectives.tokens import Given
+from opd_jax.objectives.vocabulary import Logits
 from opd_jax.parallel.mesh import on_mesh
 from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
 
@@ -25,11 +25,14 @@ class WholeScores(NamedTuple):
     per_position: Hidden
     head: Shaped[Array, "vocab width"]
 
-    def beside(self, student: Given, chunk: Float[Array, "tokens width"], softmax: Softmax) -> Given:
-        return student._replace(teacher=softmax.vocabulary.merge_stops(softmax(chunk, self.head)))
+    def through_head(self, chunk: Float[Array, "tokens width"], softmax: Softmax) -> Logits:
+        return softmax.logits(chunk, self.head)
 
-    def shown(self, targets: Int[Array, " tokens"], chunk: Float[Array, "tokens width"], softmax: Softmax) -> Shown:
-        logprobs = softmax(chunk, self.head)
+    def beside(self, student: Given, chunk: Logits, softmax: Softmax) -> Given:
+        return student._replace(teacher=softmax(chunk, merge_stops=True))
+
+    def shown(self, targets: Int[Array, " tokens"], chunk: Logits, softmax: Softmax) -> Shown:
+        logprobs = softmax(chunk)
         return Shown(pick(logprobs, targets), *top_k(logprobs, min(ALTERNATIVES, softmax.vocabulary.size)))
 
 
@@ -53,7 +56,7 @@ def score_batch(teacher: Model, batch: Batch) -> WholeScores:
     return WholeScores(_score(teacher, batch), teacher.head)
 
 
-@jax.jit
+@model_jit
 def _score(teacher: Model, batch: Batch) -> Hidden:
     with on_mesh(teacher.mesh):
         return hidden_states(teacher, batch.teacher_inputs)

@@ -28,6 +28,9 @@ _STOP_TOLERANCE = 1e-3  # nats
 class ListedScores(NamedTuple):
     per_position: Listed
 
+    def through_head(self, chunk: Listed, softmax: Softmax) -> Listed:
+        return chunk
+
     def beside(self, student: Given, chunk: Listed, softmax: Softmax) -> Given:
         return student._replace(listed=chunk)
 

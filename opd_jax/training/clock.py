@@ -3,44 +3,55 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any
 
 import jax
-
-Item = TypeVar("Item")
 
 
 class Clock:
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
         self._began: float | None = None
+        self._last_end = 0.0
+        self._watcher = ThreadPoolExecutor(1)
+        self._pending: dict[str, Future[None]] = {}
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        self._began = self._began or start
+        """For a phase that the host waits for."""
+        self.start()
         with jax.profiler.TraceAnnotation(phase):
             yield
-        self._seconds[f"{phase}_seconds"] += time.perf_counter() - start
+        self._end(phase)
 
-    def timing_each(self, phase: str, items: Iterator[Item]) -> Iterator[Item]:
-        """Counts the time that it takes to make each item."""
-        while True:
-            with self.timing(phase):
-                item = next(items, None)
-            if item is None:
-                return
-            yield item
+    def start(self) -> None:
+        """What came before belongs to no phase."""
+        while self._pending:
+            self._pending.popitem()[1].result()
+        self._last_end = time.perf_counter()
+        if self._began is None:
+            self._began = self._last_end
+
+    def ends_with(self, phase: str, arrays: Any) -> None:
+        """For a phase that is queued on the devices: it lasts from the end of the one before until `arrays` are ready.
+
+        A thread notes when that is. The host's own waits would not tell, since a call may block for earlier work.
+        """
+        if phase in self._pending:  # so that the thread never holds the arrays of many micro-batches
+            self._pending.pop(phase).result()
+        self._pending[phase] = self._watcher.submit(self._end, phase, arrays)
 
     def read(self) -> dict[str, float]:
         """The seconds of each phase, and of all since the first began. Then it starts again."""
-        seconds = self._seconds
-        # While the host runs ahead, the two alternate on the devices. That time is split as the rest was.
-        both, timed = seconds.pop("wait_seconds", 0), seconds["score_seconds"] + seconds["update_seconds"]
-        for name in ("score_seconds", "update_seconds"):
-            seconds[name] *= 1 + both / (timed or 1)
-        seconds["update_seconds"] += seconds.pop("apply_seconds", 0)
-        seconds["step_seconds"] = time.perf_counter() - (self._began or 0)
+        self.start()
+        seconds = {"score_seconds": 0.0, **self._seconds, "step_seconds": self._last_end - (self._began or 0)}
         self._seconds, self._began = defaultdict(float), None
-        return dict(seconds)
+        return seconds
+
+    def _end(self, phase: str, arrays: Any = None) -> None:
+        with jax.profiler.TraceAnnotation(phase):
+            jax.block_until_ready(arrays)
+        start, self._last_end = self._last_end, time.perf_counter()
+        self._seconds[f"{phase}_seconds"] += self._last_end - start

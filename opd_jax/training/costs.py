@@ -5,25 +5,32 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opd_jax.config import Config, MeshShape
-from opd_jax.data.batch import Episode, row_length
+from opd_jax.data.batch import Episode
+from opd_jax.data.row_lengths import RowLengths, fitted_length
+from opd_jax.kernels.table import best_kernels
 from opd_jax.models.architecture import Architecture, Lora
+from opd_jax.models.feed import layout_for
 from opd_jax.models.flops import Work, flops
-from opd_jax.models.kernels import best_kernels
 from opd_jax.models.model import Model, Weights, is_adapter
-from opd_jax.models.placement import mesh_shapes
-from opd_jax.parallel.chips import MEMORY_MARGIN, Chip
+from opd_jax.models.placement import job_for, mesh_shapes
+from opd_jax.parallel.chips import HOST_LINK, MEMORY_MARGIN, Chip
 from opd_jax.parallel.devices import round_up, tiles
 from opd_jax.parallel.exchange import ROUND_SHARE
 from opd_jax.parallel.mesh import abstract_mesh, device_bytes_of, row_shards
 from opd_jax.rollouts.forecast import Demand, Forecast, best_sampler
-from opd_jax.training.footprint import activation_bytes, gathered_shapes
+from opd_jax.training.footprint import gathered_shapes, updating_bytes
 from opd_jax.training.optimizer import abstract_state
+
+# An expert's matrix serves few of a row's tokens, so rows are up to this many times as long if memory allows.
+_EXPERT_ROWS = (4, 2)
+# Offloading must save this many times its cost, since most rollouts end well before their limit.
+_OFFLOAD_PAYBACK = 10
 
 
 class Lengths(NamedTuple):
@@ -32,7 +39,7 @@ class Lengths(NamedTuple):
     prompt: int  # the student's longest
     text: int  # the longest episode that is not sampled
     longest: int  # columns of the longest episode
-    group: float  # what one row of data brings
+    mean_prompt: float
 
 
 class Roles(NamedTuple):
@@ -62,15 +69,19 @@ class Costs:
     mesh: MeshShape
     sampler: Forecast | None
     micro_tokens: int
-    row_length: int
+    row_length: int  # the longest
+    offload: bool  # whether the optimizer's state and the teachers wait in host memory while sampling
     resident: dict[str, int]  # bytes on each device, by part
-    passing: dict[str, dict[str, int]]  # more bytes, by part, while sampling and while updating
+    passing: dict[str, dict[str, int]]  # other parts, and 0 for those that are away, while sampling and while updating
     flops: dict[str, int]  # per step, by phase
-    seconds: dict[str, float]  # likewise, at the chip's peak rates
+    seconds: dict[str, float]  # likewise
+
+    def bytes_while(self, phase: str) -> int:
+        return sum((self.resident | self.passing[phase]).values())
 
     @property
     def fullest(self) -> str:
-        return max(self.passing, key=lambda phase: sum(self.passing[phase].values()))
+        return max(self.passing, key=self.bytes_while)
 
     @property
     def memory(self) -> dict[str, int]:
@@ -97,17 +108,19 @@ def best_costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, devic
 
 
 def abstract_cast(config: Config, roles: Roles, mesh: Any) -> Cast:
-    kernels = best_kernels(roles.everyone, config.dtype, config.attention)
+    kernels = best_kernels(job_for(roles.everyone, config.dtype, config.attention, config.deterministic))
 
-    def abstract(spec: Architecture, rank: int, storage: str) -> Model:
-        model = Model({}, spec, Lora(rank, 1, spec.matrices) if rank else None, config.dtype, mesh, *kernels)
-        adapter = {name: x for name, x in model.shapes("float32").items() if is_adapter(name)}
-        return model.with_weights(model.shapes(storage) | adapter)
+    def abstract(spec: Architecture, rank: int, in_full: bool = False) -> Model:
+        model = Model({}, spec, None, config.dtype, mesh, kernels)
+        if in_full:
+            return model.with_weights(model.shapes("float32"))
+        model = replace(model, frozen=model.shapes(config.dtype), lora=Lora(rank, 1, spec.matrices) if rank else None)
+        return model.with_weights({name: x for name, x in model.shapes("float32").items() if is_adapter(name)})
 
-    student = abstract(roles.student, config.lora.rank, config.dtype if config.lora.rank else "float32")
+    student = abstract(roles.student, config.lora.rank, in_full=not config.lora.rank)
     if config.teacher.ema:
         return Cast(student, [student], [student.trainable])
-    teachers = [abstract(spec, 0, config.dtype) for spec in roles.teachers]
+    teachers = [abstract(spec, 0) for spec in roles.teachers]
     apart = [model for index, model in enumerate(teachers) if not (student.lora and index == roles.shared_base)]
     return Cast(student, teachers, [model.weights for model in apart])
 
@@ -124,22 +137,21 @@ def _costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, shape: Me
     mesh = abstract_mesh(**shape.model_dump())
     cast, batch = abstract_cast(config, roles, mesh), config.batch
     resident = resident_bytes(config, cast)
+    free_bytes = usable_bytes(chip) - sum(resident.values())
 
-    # By default, a small batch is split evenly, so that no micro-batch is mostly padding.
-    tokens = lengths.group * batch.prompts / config.optimizer.updates_per_batch / row_shards(mesh)
-    micro_tokens = batch.micro_tokens or math.ceil(tokens / math.ceil(tokens / tiles().micro_batch))
-    length = row_length(lengths.longest, micro_tokens)
-    activations = activation_bytes(cast.student, cast.teachers, length, config.remat)
-    passing = {"updating": {"gradients": device_bytes_of(cast.student.trainable), "activations": activations}}
+    for micro_tokens in _micro_tokens(config, cast, lengths):
+        length = RowLengths.of(lengths.longest, micro_tokens, cast.student.kernels.row_multiple).all[-1]
+        passing = {"updating": updating_bytes(cast.student, cast.teachers, length, config.remat)}
+        if sum(passing["updating"].values()) <= free_bytes:
+            break
 
-    sampler = None
+    sampler, offload = None, False
     groups = math.ceil(batch.rollout_share * batch.prompts)
     if groups:
         prompt, samples = round_up(lengths.prompt, tiles().prefill), batch.samples_per_prompt
         demand = Demand(groups * samples, prompt, config.sampling.max_new_tokens, samples)
-        free_bytes = usable_bytes(chip) - sum(resident.values())
-        sampler = best_sampler(cast.student, config.sampling, demand, chip, free_bytes)
-        passing["sampling"] = sampler.memory
+        sampler, offload = _sampler(config, cast.student, demand, chip, free_bytes, resident)
+        passing["sampling"] = sampler.memory | ({"optimizer": 0, "teacher": 0} if offload else {})
 
     group = _episodes(batch.samples_per_prompt, lengths.prompt, config.sampling.max_new_tokens)
     sampled = Work.of(group).repeated(groups)
@@ -161,10 +173,48 @@ def _costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, shape: Me
     again = flops(cast.student, work._replace(outputs=0)) if config.remat else 0
     times = {
         "sample": sampler.seconds if sampler else 0.0,
-        "score": seconds(cast.teachers, counts["score"], passes=1),
-        "update": seconds([cast.student], counts["update"] + again, passes=3),
+        "score": seconds(cast.teachers, counts["score"] / chip.rates.score, passes=1),
+        "update": seconds([cast.student], (counts["update"] + again) / chip.rates.update, passes=3),
     }
-    return Costs(shape, sampler, micro_tokens, length, resident, passing, counts, times)
+    return Costs(shape, sampler, micro_tokens, length, offload, resident, passing, counts, times)
+
+
+def _micro_tokens(config: Config, cast: Cast, lengths: Lengths) -> list[int]:
+    """The choices for a row's usual length, best first."""
+    batch, tile, models = config.batch, tiles().micro_batch, [cast.student, *cast.teachers]
+    if batch.micro_tokens:
+        return [batch.micro_tokens]
+    completion, samples, prompt, longest_prompt = lengths.text, 1, 0.0, 0
+    if batch.rollout_share:
+        completion, samples = config.sampling.max_new_tokens, batch.samples_per_prompt
+        prompt, longest_prompt = lengths.mean_prompt - 1, max(lengths.prompt, math.ceil(lengths.mean_prompt)) - 1
+    tokens = max(prompt + samples * completion, lengths.text) * batch.prompts
+    tokens /= config.optimizer.updates_per_batch * row_shards(cast.student.mesh)
+
+    def near(target: int) -> int:
+        even = tokens / math.ceil(tokens / target)  # so that a small batch's last row is not mostly padding
+        sharing = samples if layout_for(models) == "shared" else 1
+        return fitted_length(even, completion, prompt, longest_prompt, sharing, cast.student.kernels.row_multiple)
+
+    longer = (
+        _EXPERT_ROWS if cast.student.kernels.grouped != "plain" and any(x.architecture.experts for x in models) else ()
+    )
+    return [*(near(times * tile) for times in longer), near(tile), min(near(tile), tile)]
+
+
+def _sampler(
+    config: Config, student: Model, demand: Demand, chip: Chip, free_bytes: float, resident: dict[str, int]
+) -> tuple[Forecast, bool]:
+    """And whether to offload for it."""
+    beside = best_sampler(student, config.sampling, demand, chip, free_bytes)
+    idle = resident["optimizer"] + resident["teacher"]
+    if not config.offload or not 0 < idle <= chip.host_memory or chip.platform == "cpu":
+        return beside, False
+    alone = best_sampler(student, config.sampling, demand, chip, free_bytes + idle)
+    moving = (idle + resident["optimizer"] + resident["teacher"] * bool(config.teacher.ema)) / HOST_LINK
+    if sum(beside.memory.values()) <= free_bytes and beside.seconds - alone.seconds < _OFFLOAD_PAYBACK * moving:
+        return beside, False
+    return alone._replace(seconds=alone.seconds + moving), True
 
 
 def _episodes(samples: int, prompt: int, completion: int) -> list[Episode]:

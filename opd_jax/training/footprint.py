@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opd_jax.models.grouped import best_products
+from opd_jax.data.batch import FEW
+from opd_jax.kernels.attention_cudnn import workspace_bytes
+from opd_jax.kernels.grouped import PRODUCTS
 from opd_jax.models.model import Model, WeightShapes
-from opd_jax.parallel.devices import tiles
+from opd_jax.parallel.devices import divide_up, tiles
 from opd_jax.parallel.exchange import ROUND_SHARE
 from opd_jax.parallel.mesh import ROW_AXES, device_bytes_of
 
@@ -19,7 +21,18 @@ def gathered_shapes(model: Model, dtype: str) -> tuple[WeightShapes, WeightShape
     return experts, others
 
 
-def activation_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> int:
+def updating_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> dict[str, int]:
+    """By part, with rows of `length`."""
+    gradients, spec, tensor = device_bytes_of(student.trainable), student.architecture, student.mesh.shape["tensor"]
+    parts = {"gradients": gradients, "activations": _activation_bytes(student, teachers, length, remat)}
+    if student.dtype != "float32":
+        parts["working copy"] = gradients // 2
+    if student.kernels.long_attention:
+        parts["cuDNN"] = workspace_bytes(FEW, length, divide_up(spec.heads, tensor), spec.head_dim)
+    return parts
+
+
+def _activation_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> int:
     """The temporaries of one micro-batch with `length` tokens on each row shard, while it is scored or learnt from."""
     scoring = [_copied_bytes(teacher) + _layer_bytes(teacher, length, backward=False) for teacher in teachers]
     return int(max([*scoring, _update_bytes(student, teachers, length, remat)]))
@@ -88,7 +101,7 @@ def _expert_rows(model: Model, length: int) -> float:
     sizes, shards = model.architecture.experts, model.mesh.shape["expert"]
     choices = math.ceil(length * sizes.active * (ROUND_SHARE if shards > 1 else 1))
     own = sizes.total // shards
-    return choices + own * best_products(model.dtype).tile_for(choices, own)
+    return choices + own * PRODUCTS[model.kernels.grouped].tile_for(choices, own)
 
 
 def _copied_bytes(model: Model) -> float:

@@ -35,7 +35,7 @@ def introduce(setup: Setup, start: int) -> None:
     config, loader = setup.config, setup.sizing.loader
     mesh = describe_mesh(loader.mesh.shape)
     doing = f"Resuming after step {start}" if start else "Training"
-    say(f"{doing} on a {jax.default_backend()} mesh of {mesh}, with {loader.attention} attention.")
+    say(f"{doing} on a {jax.default_backend()} mesh of {mesh}, with {loader.kernels.attention} attention.")
     if start and config.optimizer.schedule != "constant":
         say(f"The learning rate follows a schedule that ends at step {config.steps}.")
     for name, source in zip(config.sources, setup.sources, strict=True):

@@ -19,7 +19,7 @@ from opd_jax.training.collect import Example
 PHASES = ("sample", "score", "update")
 _RESERVED = re.compile(
     r"step|loss|grad_norm|learning_rate|skipped_updates|(student|teacher)_entropy|top_k_overlap|sampler_gap"
-    r"|completion_length|stop_rate|(truncated|rollout)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
+    r"|completion_length|stop_rate|(truncated|rollout|padding)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
     r"|aligned_share|shared_mass|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
 )
 
@@ -34,6 +34,7 @@ class Update(NamedTuple):
     grad_norm: float
     learning_rate: float
     applied: bool
+    padding_share: float
 
 
 class Outcome(NamedTuple):
@@ -76,6 +77,7 @@ def summarise(outcome: Outcome, source_names: Sequence[str], part: Part) -> dict
         "grad_norm": float(np.mean([update.grad_norm for update in outcome.updates])),
         "learning_rate": outcome.updates[0].learning_rate,
         "skipped_updates": sum(not update.applied for update in outcome.updates),
+        "padding_share": float(np.mean([update.padding_share for update in outcome.updates])),
         **{name: sums[name] / counts[name] for name in sums if counts[name]},
         **tokens,
         **outcome.seconds,

@@ -11,6 +11,7 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation.graders import Grader, find_grader
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
+from opd_jax.parallel.offload import Offload
 from opd_jax.parallel.parts import my_part
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.teachers.interface import NoTeacher, Teacher
@@ -115,6 +116,7 @@ def assemble(setup: Setup) -> tuple[Step, State]:
         optimizer=setup.optimizer,
         part=part,
         clock=Clock(),
+        offload=Offload() if setup.sizing.offload else None,
     )
     return step, initial_state(student, setup.optimizer, follower)
 

@@ -1,4 +1,4 @@
-"""Fixes a run's meshes and the shapes of its three steps, so that each compiles once."""
+"""Fixes a run's meshes and the shapes of its three steps, so that few programs are compiled."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +22,7 @@ class Sizing(NamedTuple):
     sampler: Sampler
     longest: int  # columns of the longest episode
     micro_tokens: int
+    offload: bool
 
 
 def size_run(
@@ -37,25 +38,25 @@ def size_run(
     shared_base = names.index(models[0].name) if models[0].name in names else None
     roles = Roles(models[0].architecture, [teacher.architecture for teacher in models[1:]], shared_base)
     chip = this_chip()
-    chip = chip._replace(memory=min(hosts.gather(chip.memory)))
+    chip = chip._replace(memory=min(hosts.gather(chip.memory)), host_memory=min(hosts.gather(chip.host_memory)))
     costs = best_costs(config, roles, lengths, chip, jax.device_count(), len(slices_of(jax.devices())))
 
-    loader = Loader.suited_to(models, costs.mesh, config.dtype, config.attention)
+    loader = Loader.suited_to(models, costs.mesh, config.dtype, config.attention, config.deterministic)
     rollouts = config.batch.prompts * config.batch.samples_per_prompt
     shape = costs.sampler.shape if costs.sampler else None
     sampler = Sampler(chat.vocabulary, config.sampling, config.seed, rollouts, lengths.prompt, shape)
-    return Sizing(loader, sampler, lengths.longest, costs.micro_tokens)
+    return Sizing(loader, sampler, lengths.longest, costs.micro_tokens, costs.offload)
 
 
 def _measure(config: Config, sources: Sequence[Conversations | Documents], context: int, added: int) -> Lengths:
     share, new_tokens = config.batch.rollout_share, config.sampling.max_new_tokens
     text = max(source.longest_episode() for source in sources) if share < 1 else 1
-    prompt, longest, group = 1, text, float(text)
+    prompt, longest, mean_prompt = 1, text, 1.0
     for source in sources:
         if share and isinstance(source, Conversations):
             ours, either = (length + added for length in source.longest_prompts())
             check_context(either, new_tokens, context)
             prompt = max(prompt, ours)
             longest = max(longest, either - 1 + new_tokens)
-            group = max(group, source.mean_prompt_tokens() + added + config.batch.samples_per_prompt * new_tokens)
-    return Lengths(prompt, text, longest, group)
+            mean_prompt = max(mean_prompt, source.mean_prompt_tokens() + added)
+    return Lengths(prompt, text, longest, mean_prompt)

@@ -1,7 +1,6 @@
 """All that training changes, as one pytree: making it, applying a gradient to it, and restoring it."""
 
 import functools
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from opd_jax.checkpoints import store
-from opd_jax.models.model import Model, Weights
+from opd_jax.models.model import Model, Weights, model_jit
 from opd_jax.training.optimizer import Recipe
 
 
@@ -42,13 +41,13 @@ def initial_state(student: Model, optimizer: Recipe, follower: Model | None = No
 
 def apply_gradients(state: State, gradients: Weights, optimizer: Recipe, rate: float, ema: float = 0.0) -> State:
     """One optimizer step. Consumes `state` and `gradients`."""
-    shell = replace(state.student, weights={})  # knows the shardings, and holds no donated array
+    shell = state.student.without_weights()  # knows the shardings, and holds no donated array
     changing = state.student.trainable, state.optimizer, state.follower and state.follower.trainable
     weights, moments, average = _apply(changing, gradients, rate, ema, shell, optimizer)
     return State(state.student.with_weights(weights), moments, state.follower and state.follower.with_weights(average))
 
 
-@functools.partial(jax.jit, static_argnames="optimizer", donate_argnames="changing")
+@functools.partial(model_jit, static_argnames="optimizer", donate_argnames="changing")
 def _apply(changing: Any, gradients: Weights, rate: float, ema: float, shell: Model, optimizer: Recipe) -> Any:
     weights, moments, average = changing
     shapes = shell.shapes("float32")

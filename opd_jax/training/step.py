@@ -7,6 +7,7 @@ your own, and a model family in models/families.py.
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ import optax
 from opd_jax.config import Config
 from opd_jax.data.batch import Episode, loss_weights
 from opd_jax.models.feed import MicroBatch, micro_batches
-from opd_jax.models.model import Model, Weights
+from opd_jax.models.model import Model, Weights, working_copy
 from opd_jax.objectives.objective import Objective
+from opd_jax.parallel.offload import Offload
 from opd_jax.parallel.parts import Part
 from opd_jax.teachers.interface import Scores, Teacher
 from opd_jax.teachers.local import LocalTeacher
@@ -52,25 +54,26 @@ class Step:
     optimizer: Recipe
     part: Part
     clock: Clock
+    offload: Offload | None  # if the plan found that a larger cache repays it
 
     def __call__(self, state: State, number: int) -> tuple[State, Outcome]:
-        examples = self.sample(state.student, number)
+        examples = self.sample(state, number)
         updates: list[Update] = []
         for index in range(self.config.optimizer.updates_per_batch):
             share = [example for example in examples if example.update == index]
             scored = self.score(state, share)
-            state, update = self.update(state, scored, number, interruptible=not updates)  # none can be taken back
+            state, update = self.update(state, scored, number, interruptible=not updates)  # only until weights change
             updates.append(update)
         return state, Outcome(number, examples, updates, self.clock.read())
 
-    def sample(self, student: Model, number: int) -> list[Example]:
+    def sample(self, state: State, number: int) -> list[Example]:
         """Batch `number`, with the student's rollouts and their rewards."""
         examples = self.draw(number)
         blanks = [example for example in examples if example.sampled]  # they come first
         tell_teacher = functools.partial(self._tell_teacher, number)
         if blanks:
-            with self.clock.timing("sample"):
-                examples = self.roll_out(student, blanks, number, tell_teacher) + examples[len(blanks) :]
+            with self.clock.timing("sample"), self._room_to_sample(state):
+                examples = self.roll_out(state.student, blanks, number, tell_teacher) + examples[len(blanks) :]
         for example in examples:
             tell_teacher(example)
         if self.reward:
@@ -92,24 +95,26 @@ class Step:
 
         for teacher in dict.fromkeys(teachers):
             own = [example for example in mine if teachers[example.source] is teacher]
-            for batch, scores in self.clock.timing_each("score", teacher.score([each.episode for each in own], feed)):
+            for batch, scores in teacher.score([each.episode for each in own], feed):
                 yield Scored(own, batch, scores)
 
     def update(
         self, state: State, scored: Iterable[Scored], number: int, interruptible: bool = True
     ) -> tuple[State, Update]:
         """One optimizer step, or none if the loss or gradient is not finite."""
-        gradients, loss = self.gradient(state.student, scored, interruptible)
-        with self.clock.timing("apply"):
+        gradients, loss, padding = self.gradient(state.student, scored, interruptible)
+        with self.clock.timing("update"):
             rate = learning_rate(self.config.optimizer, number, self.config.steps)
             norm = float(_norm(gradients))
             finite = math.isfinite(norm) and math.isfinite(loss)
             if finite:
                 state = apply_gradients(state, gradients, self.optimizer, rate, self.config.teacher.ema)
-            return jax.block_until_ready(state), Update(loss, norm, rate, finite)
+            return jax.block_until_ready(state), Update(loss, norm, rate, finite, padding)
 
-    def gradient(self, student: Model, scored: Iterable[Scored], interruptible: bool = True) -> tuple[Weights, float]:
-        """The gradient and the loss. Fills in each example's `statistics`."""
+    def gradient(
+        self, student: Model, scored: Iterable[Scored], interruptible: bool = True
+    ) -> tuple[Weights, float, float]:
+        """The gradient, the loss, and the share of the rows that was padding. Fills in each example's `statistics`."""
         accumulate = functools.partial(
             accumulate_gradients,
             objective=self.objective,
@@ -117,18 +122,28 @@ class Step:
             temperature=self.config.sampling.temperature,
             remat=self.config.remat,
         )
-        gradients, queued = zero_gradients(student), Queued(self.clock, interruptible)
+        gradients, student, queued = zero_gradients(student), working_copy(student), Queued(interruptible)
+        self.clock.start()
         for examples, batch, scores in scored:
-            queued.scoring(scores)
-            with self.clock.timing("update"):
-                gradients, statistics = accumulate(gradients, student, batch.on_devices, scores)
-            queued.updating(examples, batch, statistics)
-        return gradients, sum(self.part.gather(queued.finish()))
+            self.clock.ends_with("score", scores)
+            queued.before_update()
+            gradients, statistics = accumulate(gradients, student, batch.on_devices, scores)
+            self.clock.ends_with("update", statistics)
+            queued.add(examples, batch, statistics)
+        loss, padding, columns = np.sum(self.part.gather(queued.finish()), axis=0).tolist()
+        return gradients, loss, padding / max(columns, 1)
 
     def teachers_at(self, state: State) -> Sequence[Teacher]:
         if state.follower is None:
             return self.teachers
         return [LocalTeacher(state.follower)] * len(self.draw.sources)
+
+    def _room_to_sample(self, state: State) -> AbstractContextManager[None]:
+        """The optimizer's state and the teachers may wait in host memory."""
+        if not self.offload:
+            return nullcontext()
+        changing = state.optimizer, state.follower and state.follower.own
+        return self.offload(changing, self.sizing.loader.frozen_apart_from(state.student))
 
     def _tell_teacher(self, number: int, example: Example) -> None:
         """So that a server can start on it. Telling it twice costs nothing."""

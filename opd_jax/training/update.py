@@ -10,25 +10,27 @@ from jaxtyping import Array
 
 from opd_jax.data.batch import Batch
 from opd_jax.models.head import hidden_states, map_chunks
-from opd_jax.models.model import Model, Weights
+from opd_jax.models.model import Model, Weights, model_jit
 from opd_jax.objectives.advantages import discounted_returns
-from opd_jax.objectives.divergences import entropy, pick, top_k_overlap
+from opd_jax.objectives.divergences import LogProbs, PerToken, entropy, pick, top_k_overlap
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.tokens import Given
-from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.objectives.vocabulary import Logits, Vocabulary
 from opd_jax.parallel.mesh import on_mesh
+from opd_jax.parallel.storage import Trained, ready
 from opd_jax.teachers.interface import Scores, Softmax
 
 OVERLAP_K = 16
+_OVERLAP_STRIDE = 32  # `top_k_overlap` costs as much as the loss, so it is taken at one token in so many
 Statistics = dict[str, Array]
 Chunk = dict[str, Any]  # some positions of the batch, of the student's hidden states, and of the teacher's scores
 
 
 def zero_gradients(student: Model) -> Weights:
-    return jax.tree.map(jnp.zeros_like, student.trainable)
+    return {name: jnp.zeros_like(weight, jnp.float32) for name, weight in student.trainable.items()}
 
 
-@functools.partial(jax.jit, static_argnames=("vocabulary", "remat"), donate_argnames="gradients")
+@functools.partial(model_jit, static_argnames=("vocabulary", "remat"), donate_argnames="gradients")
 def accumulate_gradients(
     gradients: Weights,
     student: Model,
@@ -42,51 +44,78 @@ def accumulate_gradients(
     """Adds the gradient of sum(batch.weights * token losses) to `gradients`. Also returns per-token statistics.
 
     The head runs forward and backward in one pass over each chunk, between the decoder's two passes.
+    `student` is best a `working_copy`.
     """
     softmax = Softmax(student.dtype, vocabulary, temperature)
     # Imitation learns the very stop token that the data has. For all else, stopping is one event.
-    imitates = scores is None and not objective.needs.own_samples and not objective.rewarded
+    merge_stops = scores is not None or objective.needs.own_samples or objective.rewarded
 
-    def alone(hidden: Array, head: Array, chunk: Chunk) -> Given:
-        ours, targets = softmax(hidden, head), chunk["batch"].targets
-        if not imitates:
-            ours, targets = vocabulary.merge_stops(ours), vocabulary.merged_ids(targets)
-        advantages = chunk["batch"].advantages if objective.rewarded else None
-        return Given(ours, targets, None, chunk["batch"].sampler_logprobs, advantages, chunk.get("futures"))
+    def teachers_logits(chunk: Chunk) -> Chunk:
+        return chunk | {"teacher": scores and scores.through_head(chunk["teacher"], softmax)}
 
-    def with_teacher(ours: Given, chunk: Chunk) -> Given:
-        return ours if scores is None else scores.beside(ours, chunk["teacher"], softmax)
+    def given(logprobs: LogProbs, chunk: Chunk) -> tuple[Given, Given]:
+        """What a loss is given: the student alone, and with its teacher."""
+        own = chunk["batch"]
+        targets = vocabulary.merged_ids(own.targets) if merge_stops else own.targets
+        advantages = own.advantages if objective.rewarded else None
+        ours = Given(logprobs, targets, None, own.sampler_logprobs, advantages, chunk.get("futures"))
+        return ours, ours if scores is None else scores.beside(ours, chunk["teacher"], softmax)
+
+    def with_gradient_to(masters: Weights) -> Model:
+        return student.with_weights({name: Trained(student.weights[name], masters[name]) for name in masters})
 
     def values_to_sum(chunk: Chunk) -> tuple[None, tuple[Array, ...]]:
-        return None, objective.to_sum(with_teacher(alone(chunk["student"], student.head, chunk), chunk))
+        logprobs = softmax(softmax.logits(chunk["student"], student.head), merge_stops)
+        return None, objective.to_sum(given(logprobs, teachers_logits(chunk))[1])
 
-    def chunk_loss(hidden: Array, trained_head: Weights, chunk: Chunk) -> tuple[Array, Statistics]:
-        ours = alone(hidden, student.with_weights(trained_head).head, chunk)
-        tokens = with_teacher(ours, chunk)
+    def token_losses(logprobs: LogProbs, chunk: Chunk) -> tuple[PerToken, Statistics]:
+        ours, tokens = given(logprobs, chunk)
         losses, own_metrics = objective(tokens)
         counted = chunk["batch"].mask if tokens.scored is None else chunk["batch"].mask & tokens.scored
-        losses = chunk["batch"].weights * jnp.where(counted, losses, 0)
-        return losses.sum(), _statistics(ours, tokens) | own_metrics | {"loss": losses}
+        return jnp.where(counted, losses, 0).astype(jnp.float32), _statistics(ours, tokens) | own_metrics
+
+    def overlap(logits: Logits, chunk: Chunk) -> Statistics:
+        few_logits, few = jax.tree.map(lambda x: x[::_OVERLAP_STRIDE], (logits, chunk))
+        _, tokens = given(softmax(few_logits, merge_stops), few)
+        if tokens.teacher is None:
+            return {}
+        found = top_k_overlap(tokens.student, tokens.teacher, OVERLAP_K)
+        return {"top_k_overlap": jnp.full(len(logits), jnp.nan).at[::_OVERLAP_STRIDE].set(found)}
+
+    def students_logits(hidden: Array, head_master: Weights) -> Logits:
+        return softmax.logits(hidden, ready(with_gradient_to(head_master).head, student.dtype))
 
     def run_chunk(chunk: Chunk) -> tuple[Weights, tuple[Array, Statistics]]:
-        trained_head = {name: weight for name, weight in student.trainable.items() if name == student.head_name}
-        differentiate = jax.grad(chunk_loss, (0, 1), has_aux=True)
-        (to_hidden, to_head), statistics = differentiate(chunk["student"], trained_head, chunk)
-        return to_head, (to_hidden, statistics)
+        chunk, weights = teachers_logits(chunk), chunk["batch"].weights
+        head_master = {name: master for name, master in masters.items() if name == student.head_name}
+        logits, head_backward = jax.vjp(students_logits, chunk["student"], head_master)
+        losses, loss_backward, statistics = jax.vjp(
+            lambda logprobs: token_losses(logprobs, chunk), softmax(logits, merge_stops), has_aux=True
+        )
+        to_logits = vocabulary.gradient(logits, temperature, merge_stops, lambda w: loss_backward(w)[0], weights)
+        to_hidden, to_head = head_backward(to_logits)
+        return to_head, (to_hidden, statistics | overlap(logits, chunk) | {"loss": weights * losses})
 
     with on_mesh(student.mesh):
+        masters = student.constrain(jax.tree.map(jnp.zeros_like, gradients))
         hidden, backward = jax.vjp(
-            lambda trainable: hidden_states(student.with_weights(trainable), batch.inputs, remat), student.trainable
+            lambda masters: hidden_states(with_gradient_to(masters), batch.inputs, remat), masters
         )
-        inputs: Chunk = {"batch": batch, "student": hidden, "teacher": scores and scores.per_position}
+        without_inputs = batch._replace(inputs=None, teacher_inputs=None)  # type: ignore[arg-type]
+        inputs: Chunk = {
+            "batch": without_inputs,
+            "student": hidden,
+            "teacher": scores and scores.per_position,
+        }
         if objective.discount is not None:
             _, to_sum = map_chunks(values_to_sum, inputs, batch.mask)
             inputs["futures"] = tuple(
                 discounted_returns(values, batch.mask, batch.inputs.segments, objective.discount) - values
                 for values in to_sum
             )
-        to_head, (to_hidden, statistics) = map_chunks(run_chunk, inputs, batch.mask)
-        gradients = gradients | {name: gradients[name] + value for name, value in student.constrain(to_head).items()}
+        to_head = {name: total for name, total in gradients.items() if name == student.head_name}
+        to_head, (to_hidden, statistics) = map_chunks(run_chunk, inputs, batch.mask, to_head)
+        gradients = gradients | student.constrain(to_head)
 
         # Each layer adds to the sum in place. That saves a whole gradient, unless the `data` axis makes XLA build one.
         sums = jax.tree.map(jax.new_ref, gradients)
@@ -103,15 +132,16 @@ def _statistics(ours: Given, tokens: Given) -> Statistics:
         statistics["reverse_kl"] = tokens.reverse_kl
     if tokens.teacher is not None:
         statistics["teacher_entropy"] = entropy(tokens.teacher)
-        statistics["top_k_overlap"] = top_k_overlap(tokens.student, tokens.teacher, OVERLAP_K)
     if tokens.scored is not None and tokens.shared_mass is not None:
         statistics |= {"aligned_share": tokens.scored, "shared_mass": tokens.shared_mass}
     return statistics
 
 
-def of_scored_tokens(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """An episode's statistics, without the positions at which the teacher said nothing."""
-    if "aligned_share" not in statistics:
-        return statistics
-    scored, everywhere = statistics["aligned_share"], ("aligned_share", "shared_mass", "student_entropy", "sampler_gap")
-    return {name: values if name in everywhere else values[scored] for name, values in statistics.items()}
+def where_measured(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """An episode's statistics, without the positions at which the teacher said nothing or that were not sampled."""
+    scored = statistics.get("aligned_share", slice(None))
+    everywhere = ("aligned_share", "shared_mass", "student_entropy", "sampler_gap")
+    kept = {name: values if name in everywhere else values[scored] for name, values in statistics.items()}
+    if "top_k_overlap" in kept:
+        kept["top_k_overlap"] = kept["top_k_overlap"][~np.isnan(kept["top_k_overlap"])]
+    return kept

@@ -6,14 +6,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas
-from jax.experimental.pallas import triton
 from jaxtyping import Array
 
-from opd_jax.models.grouped_shapes import Counts, Matrices, Tokens
-from opd_jax.parallel.devices import platform
+from opd_jax.kernels import triton
+from opd_jax.kernels.shapes import Counts, Matrices, Tokens
 
-_LEAST_SIDE = 16  # of a product on the tensor cores
-_COLUMNS, _DEPTH = 128, 32  # of a block of the result, and of what is summed at a time
+_COLUMNS = 128  # of a block of the result
 
 
 def by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:
@@ -27,33 +25,24 @@ def by_expert(left: Tokens, right: Tokens, counts: Counts, tile: int) -> Matrice
 
 def _widened(x: Array) -> Array:
     """A small adapter is narrower than the tensor cores take."""
-    return jnp.pad(x, [(0, 0)] + [(0, -side % _LEAST_SIDE) for side in x.shape[1:]])
-
-
-def _dot(left: Array, right: Array) -> Array:
-    precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.pad(x, [(0, 0)] + [(0, -side % triton.LEAST_SIDE) for side in x.shape[1:]])
 
 
 def _call(
     kernel: Callable[..., None], grid: tuple[int, ...], shape: jax.ShapeDtypeStruct, block: pallas.BlockSpec
 ) -> Callable[..., Array]:
-    options = triton.CompilerParams(num_warps=4, num_stages=3)
-    return pallas.pallas_call(
-        kernel,
-        shape,
-        grid=grid,
-        out_specs=block,
-        compiler_params=options,
-        interpret=platform() != "gpu",
-        name="experts",
-    )
+    return triton.call(kernel, shape, warps=4, stages=3, grid=grid, out_specs=block, name="experts")
+
+
+def _depth(x: Array) -> int:
+    """The terms that are summed at a time, as measured on an H100. They fill the same shared memory in any dtype."""
+    return 128 // x.dtype.itemsize
 
 
 def _by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:
     """Each tile of tokens times its expert's matrix."""
     width = weights.shape[1 if transposed else 2]
-    columns, depth = math.gcd(width, _COLUMNS), math.gcd(x.shape[1], _DEPTH)
+    columns, depth = math.gcd(width, _COLUMNS), math.gcd(x.shape[1], _depth(x))
     owners = (jnp.arange(0, len(x), tile)[:, None] >= jnp.cumsum(counts)).sum(1, dtype=jnp.int32)
 
     def kernel(owners: Array, x: Array, weights: Array, out: Array) -> None:
@@ -66,7 +55,7 @@ def _by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: st
         def add(turn: Array, total: Array) -> Array:
             summed = pallas.ds(turn * depth, depth)
             matrix = weights[expert, own_columns, summed].T if transposed else weights[expert, summed, own_columns]
-            return total + _dot(x[rows, summed], matrix)
+            return total + triton.dot(x[rows, summed], matrix)
 
         turns = (expert < weights.shape[0]).astype(jnp.int32) * (x.shape[1] // depth)  # the last tiles have no expert
         out[...] = jax.lax.fori_loop(0, turns, add, jnp.zeros((tile, columns))).astype(out.dtype)
@@ -78,14 +67,14 @@ def _by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: st
 def _by_expert(left: Tokens, right: Tokens, counts: Counts, tile: int) -> Matrices:
     """For each expert, left.T @ right over its own tokens."""
     rows, columns = (math.gcd(x.shape[1], _COLUMNS) for x in (left, right))
-    depth, ends = min(tile, _DEPTH), jnp.cumsum(counts, dtype=jnp.int32)
+    depth, ends = min(tile, _depth(left)), jnp.cumsum(counts, dtype=jnp.int32)
 
     def kernel(starts: Array, ends: Array, left: Array, right: Array, out: Array) -> None:
         expert, row, column = (pallas.program_id(axis) for axis in range(3))
 
         def add(turn: Array, total: Array) -> Array:
             tokens = pallas.ds(turn * depth, depth)
-            return total + _dot(
+            return total + triton.dot(
                 left[tokens, pallas.ds(row * rows, rows)].T, right[tokens, pallas.ds(column * columns, columns)]
             )
 

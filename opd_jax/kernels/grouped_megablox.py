@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
-from opd_jax.models.grouped_shapes import Counts, Matrices, Tokens
+from opd_jax.kernels.shapes import Counts, Matrices, Tokens
 from opd_jax.parallel.devices import platform
 
 

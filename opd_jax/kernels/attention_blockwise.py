@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from opd_jax.models.layers import COSTLY, Heads, KeyHeads, Memoryless, Positions
+from opd_jax.kernels.saving import COSTLY
+from opd_jax.kernels.shapes import MASKED, Heads, KeyHeads, Positions
 from opd_jax.parallel.devices import tiles
 from opd_jax.parallel.products import product
 
@@ -18,8 +19,6 @@ Queries = Float[Array, "rows kv_heads queries dim"]
 Keys = Float[Array, "rows kv_heads keys dim"]
 Visible = Bool[Array, "rows length keys"]
 Blocked = Float[Array, "blocks rows kv_heads _tokens dim"]
-
-_HIDDEN = -1e30
 
 
 def fold_heads(x: Heads, kv_heads: int) -> Queries:
@@ -39,7 +38,7 @@ def _logits(
 ) -> Float32[Array, "rows kv_heads queries keys"]:
     logits = _product("rhqd,rhkd->rhqk", queries, keys) * (scale or queries.shape[-1] ** -0.5)
     visible = jnp.tile(visible, (1, queries.shape[2] // visible.shape[1], 1))
-    return jnp.where(visible[:, None], logits, _HIDDEN)
+    return jnp.where(visible[:, None], logits, MASKED)
 
 
 class RunningSoftmax(NamedTuple):
@@ -52,7 +51,7 @@ class RunningSoftmax(NamedTuple):
     @classmethod
     def start(cls, queries: Float[Array, "... dim"]) -> Self:
         column = jnp.zeros((*queries.shape[:-1], 1))
-        return cls(column + _HIDDEN, column, jnp.zeros(queries.shape))
+        return cls(column + MASKED, column, jnp.zeros(queries.shape))
 
     def add(
         self, queries: Queries, keys: Keys, values: Keys, visible: Visible, scale: float | None = None
@@ -70,7 +69,7 @@ class RunningSoftmax(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class PackedRows(Memoryless):
+class PackedRows:
     """A token sees its own segment up to itself, and the whole segment that `prefixes` names."""
 
     segments: Int[Array, "blocks rows block"]
@@ -113,9 +112,7 @@ class PackedRows(Memoryless):
         keys, prefix = self.segments[key_block][:, None], self.prefixes[query_block][..., None]
         return causal & ((self.segments[query_block][..., None] == keys) | ((prefix == keys) & (prefix >= 0)))
 
-    def attend(
-        self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
-    ) -> tuple[Heads, Self]:
+    def attend(self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int) -> Heads:
         blocks, rows, block = self.segments.shape
 
         def split(x: Heads) -> Blocked:
@@ -125,7 +122,7 @@ class PackedRows(Memoryless):
         attended = _attend(
             self.within(positions, window) if window else self, split(queries), split(keys), split(values)
         )
-        return jax.vmap(unfold_heads, (0, None), 1)(attended, block).reshape(queries.shape), self
+        return jax.vmap(unfold_heads, (0, None), 1)(attended, block).reshape(queries.shape)
 
 
 @jax.custom_vjp

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas import next_power_of_2
 from jaxtyping import Array
 
-from opd_jax.models import grouped_gpu, grouped_tpu
-from opd_jax.models.grouped_shapes import Counts, Matrices, Tokens
-from opd_jax.parallel.devices import has_kernels, platform
+from opd_jax.kernels import grouped_megablox, grouped_plain, grouped_triton
+from opd_jax.kernels.shapes import Counts, Matrices, Tokens
 from opd_jax.parallel.storage import activation_dtype, rounded
 
 
@@ -31,35 +30,11 @@ class Products(NamedTuple):
         return min(self.most_tile, max(self.least_tile, next_power_of_2(tokens // (4 * experts))))
 
 
-def _ragged_dot(left: Array, right: Array, counts: Counts, axes: jax.lax.RaggedDotDimensionNumbers) -> Array:
-    precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jax.lax.ragged_dot_general(left, right, counts, axes, precision, preferred_element_type=jnp.float32)
-
-
-def _plain_by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:
-    summed = ([1], [2 if transposed else 1])
-    axes = jax.lax.RaggedDotDimensionNumbers((summed, ([], [])), lhs_ragged_dimensions=[0], rhs_group_dimensions=[0])
-    return _ragged_dot(x, weights, counts, axes).astype(result)
-
-
-def _plain_by_expert(left: Tokens, right: Tokens, counts: Counts, tile: int) -> Matrices:
-    summed = ([0], [0])
-    axes = jax.lax.RaggedDotDimensionNumbers((summed, ([], [])), lhs_ragged_dimensions=[0], rhs_group_dimensions=[])
-    return _ragged_dot(left, right, counts, axes)
-
-
 PRODUCTS = {
-    "plain": Products(_plain_by_tile, _plain_by_expert, 1, 1),  # off the TPU, XLA runs every expert on every token
-    "gpu": Products(grouped_gpu.by_tile, grouped_gpu.by_expert, 16, 128),
-    "tpu": Products(grouped_tpu.by_tile, grouped_tpu.by_expert, 16, 512),
+    "plain": Products(grouped_plain.by_tile, grouped_plain.by_expert, 1, 1),
+    "triton": Products(grouped_triton.by_tile, grouped_triton.by_expert, 16, 128),
+    "megablox": Products(grouped_megablox.by_tile, grouped_megablox.by_expert, 16, 512),
 }
-
-
-def best_products(dtype: str) -> Products:
-    """The TPU's kernels cannot be asked for float32's full precision."""
-    if not has_kernels() or (platform() == "tpu" and dtype == "float32"):
-        return PRODUCTS["plain"]
-    return PRODUCTS[platform()]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 5, 6))

@@ -5,15 +5,15 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas
-from jax.experimental.pallas import triton
-from jaxtyping import Array, Float, Float32, Int, Shaped
+from jaxtyping import Array
 
-from opd_jax.parallel.devices import divide_up, platform
+from opd_jax.kernels import triton
+from opd_jax.kernels.shapes import MASKED, Lengths, Pages, Queries, Tables
+from opd_jax.parallel.devices import divide_up, gpu_capability
+from opd_jax.parallel.storage import from_storage
 
-_LEAST_ROWS = 16  # of a product on the tensor cores
 _PROGRAMS = 2048  # enough to fill a GPU; with fewer slots and heads, sequences are split
 _MOST_SPLITS = 16
-_HIDDEN = -1e30
 
 
 def _kernel(
@@ -34,7 +34,7 @@ def _kernel(
     oldest = jnp.maximum(tokens - window, 0) if window else 0  # the first token that is seen
 
     def multiply(left: Array, right: Array) -> Array:
-        return jnp.dot(left.astype(rows.dtype), right.astype(rows.dtype), preferred_element_type=jnp.float32)
+        return triton.dot(left, right.astype(rows.dtype))
 
     def add_page(turn: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         old_peak, old_total, old_weighted = running
@@ -42,29 +42,22 @@ def _kernel(
         own = table[place]
         columns = place * page + jnp.arange(page)
         visible = (columns >= oldest) & (columns < tokens)
-        logits = jnp.where(visible[None], multiply(rows, keys[own].T), _HIDDEN)
+        logits = jnp.where(visible[None], multiply(rows, keys[own].T), MASKED)
         new_peak = jnp.maximum(old_peak, logits.max(1))
         weights, decay = jnp.exp(logits - new_peak[:, None]), jnp.exp(old_peak - new_peak)
         new_weighted = decay[:, None] * old_weighted + multiply(weights, values[own])
         return new_peak, decay * old_total + weights.sum(1), new_weighted
 
     turns = pallas.cdiv(pallas.cdiv(tokens, page) - oldest // page - split, splits)
-    start = jnp.full(len(rows), _HIDDEN, jnp.float32), jnp.zeros(len(rows)), jnp.zeros(rows.shape)
+    start = jnp.full(len(rows), MASKED, jnp.float32), jnp.zeros(len(rows)), jnp.zeros(rows.shape)
     peak[...], total[...], weighted[...] = jax.lax.fori_loop(0, turns, add_page, start)
 
 
-def paged_attention(
-    queries: Float[Array, "slots heads dim"],
-    keys: Shaped[Array, "kv_heads pages page dim"],
-    values: Shaped[Array, "kv_heads pages page dim"],
-    tables: Int[Array, "slots table"],
-    lengths: Int[Array, " slots"],
-    window: int = 0,
-) -> Float32[Array, "slots heads dim"]:
-    """Off the GPU, it runs in Pallas's interpreter."""
+def attend(queries: Queries, keys: Pages, values: Pages, tables: Tables, lengths: Lengths, window: int = 0) -> Queries:
+    keys, values = from_storage(keys), from_storage(values)
     (slots, heads, dim), kv_heads = queries.shape, len(keys)
     group = heads // kv_heads
-    rows = max(_LEAST_ROWS, pallas.next_power_of_2(group))
+    rows = max(triton.LEAST_SIDE, pallas.next_power_of_2(group))
     splits = min(_MOST_SPLITS, divide_up(_PROGRAMS, slots * kv_heads))
     grouped = queries.astype(jnp.bfloat16).reshape(slots, kv_heads, group, dim)
     grouped = jnp.pad(grouped, ((0, 0), (0, 0), (0, rows - group), (0, 0)))
@@ -73,7 +66,7 @@ def paged_attention(
     column = pallas.BlockSpec((None, None, None, rows), lambda slot, head, split: (slot, head, split, 0))
     matrix = pallas.BlockSpec((None, None, None, rows, dim), lambda slot, head, split: (slot, head, split, 0, 0))
     grid = (slots, kv_heads, splits)
-    parts = pallas.pallas_call(
+    parts = triton.call(
         functools.partial(_kernel, window=window),
         grid=grid,
         in_specs=[
@@ -84,9 +77,9 @@ def paged_attention(
             pallas.BlockSpec((1,), lambda slot, head, split: (slot,)),
         ],
         out_specs=[column, column, matrix],
-        out_shape=[jax.ShapeDtypeStruct((*grid, *size), jnp.float32) for size in ((rows,), (rows,), (rows, dim))],
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
-        interpret=platform() != "gpu",
+        results=[jax.ShapeDtypeStruct((*grid, *size), jnp.float32) for size in ((rows,), (rows,), (rows, dim))],
+        warps=4,
+        stages=_stages(keys),
         name="paged_attention",
     )(grouped, keys, values, tables, lengths)
 
@@ -94,3 +87,10 @@ def paged_attention(
     share = jnp.exp(peak - peak.max(2, keepdims=True))
     attended = (share[..., None] * weighted).sum(2) / (share * total).sum(2)[..., None]
     return attended.reshape(queries.shape)
+
+
+def _stages(keys: Pages) -> int:
+    """Pages in flight, as measured on an H100. Wider heads or other GPUs may lack shared memory for over 2."""
+    if keys.shape[-1] > 128 or gpu_capability() != 9:
+        return 2
+    return {"bfloat16": 5, "int8": 3}.get(keys.dtype.name, 2)
