@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: quickstart test test-all test-gpu lint bench bench-gpu
+.PHONY: quickstart test test-all test-gpu lint bench bench-gpu estimate
 
 quickstart: $(VENV)/.installed
 	$(BIN)/opd train --config quickstart --workdir runs/quickstart
@@ -34,8 +34,15 @@ bench-gpu: RUN = PYTHONPATH=.:$$PYTHONPATH $(or $(PY),$(BIN)/python)
 bench-gpu: $(if $(PY),,$(VENV)/.installed-cuda)
 	$(RUN) experiments/benchmark/attention_kernels.py
 	$(RUN) experiments/benchmark/mfu.py --model $(MODEL)
-	$(RUN) experiments/benchmark/mfu.py --model 0.6B --rank 0
+	$(RUN) experiments/benchmark/mfu.py --model 0.6B --teacher $(MODEL) --rank 0
+	$(RUN) experiments/benchmark/mfu.py --model $(MODEL) --layers 8 --rank 0 --tokens 16384 --remat
+	$(RUN) experiments/benchmark/mfu.py --model 3.5-9B --layers 8
+	$(RUN) experiments/benchmark/mfu.py --model 30B-A3B --layers 4 --rank 0
 	$(RUN) experiments/benchmark/decoding.py --model $(MODEL) $(ARGS)
+
+estimate: $(VENV)/gpu-compiler
+	PYTHONPATH=$(VENV)/gpu-compiler JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		$(BIN)/python experiments/benchmark/estimate.py $(ARGS)
 
 # XLA's GPU compiler alone, which needs no GPU. The plugin's version is JAX's.
 $(VENV)/gpu-compiler: $(VENV)/.installed-dev

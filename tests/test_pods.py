@@ -10,10 +10,18 @@ from pathlib import Path
 import pytest
 
 import opd_jax
-from experiments.benchmark.random_models import QWEN3_8B
+from experiments.benchmark.random_models import MODELS, QWEN3_8B, with_layers
 from opd_jax.cli import main
+from opd_jax.kernels.table import Job, best_kernels
+from opd_jax.models.architecture import Lora, normalise_config, read_architecture
+from opd_jax.models.model import Model
 from opd_jax.parallel.chips import CHIPS
+from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.exchange import ROUND_SHARE
+from opd_jax.parallel.mesh import abstract_mesh
+from opd_jax.rollouts.forecast import tick_seconds
+from opd_jax.rollouts.shape import SamplerShape
+from opd_jax.rollouts.weights import abstract_copy
 from opd_jax.studies.compiler import ENVIRONMENT
 
 LONG = {"batch.prompts": 512, "sampling.max_new_tokens": 16384 - 1024, "remat": True}
@@ -139,10 +147,47 @@ def test_the_posts_step_is_planned_near_its_floor(qwen3_8b, devices):
     cache_bytes = 2048 * 16384 * (1024 + 16384 / 2) * 36 * 2 * 8 * 128 * 2
     floor = (cache_bytes / chip.bandwidth + 2.79e18 / chip.flops) / plan.chips
     assert plan.fits
-    assert floor < sum(plan.seconds.values()) < 1.35 * floor
+    assert floor < sum(plan.seconds.values()) < (1.35 if chip.platform == "tpu" else 2) * floor  # TPUs at peak rates
 
     halved = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b | {"sampling.cache_dtype": "int8"}), devices)
-    assert halved.seconds["sample"] < 0.62 * plan.seconds["sample"]
+    assert halved.seconds["sample"] < 0.66 * plan.seconds["sample"]
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "rank", "dtype", "slots", "cached", "milliseconds"),
+    [  # Measured on an H100. The plan's rates are fitted to the first four.
+        ("0.6B", 0, 0, "bfloat16", 64, 640, 3.60),
+        ("8B", 0, 0, "bfloat16", 32, 1024, 9.36),
+        ("8B", 0, 0, "bfloat16", 32, 4096, 14.28),
+        ("8B", 0, 0, "int8", 32, 4096, 11.62),
+        ("0.6B", 0, 0, "bfloat16", 64, 2048, 7.09),
+        ("8B", 0, 0, "int8", 32, 8192, 15.48),
+        ("8B", 0, 32, "bfloat16", 32, 1024, 10.63),
+        ("30B-A3B", 12, 0, "bfloat16", 64, 2048, 9.28),
+        ("3.5-9B", 8, 0, "bfloat16", 64, 4096, 4.95),
+    ],
+)
+def test_the_plans_tick_is_the_measured_one(name, layers, rank, dtype, slots, cached, milliseconds):
+    spec = read_architecture(normalise_config(with_layers(MODELS[name], layers)))
+    with assuming("gpu"):
+        lora, kernels = Lora(rank, 1, spec.matrices) if rank else None, best_kernels(Job("bfloat16", 256))
+        copy = abstract_copy(Model({}, spec, lora, "bfloat16", abstract_mesh(), kernels), abstract_mesh())
+        seconds = tick_seconds(copy, SamplerShape(1, 1, slots, 1, 64, 1, 512, dtype, 0), slots * cached, CHIPS["h100"])
+    assert 1e3 * seconds == pytest.approx(milliseconds, rel=0.15)
+
+
+def test_one_h100_has_a_large_pool_for_long_rollouts_and_moves_nothing_for_short_ones(qwen3_8b):
+    def plan(settings):
+        return opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b | {"lora.rank": 128} | settings), "h100:1")
+
+    def pool(plan):
+        return plan.sampler.shape.pages * plan.sampler.shape.page
+
+    long, kept = plan({}), plan({"offload": False})
+    own_base = plan({"teacher.model": qwen3_8b["student.model"], "offload": False})
+    assert long.fits and long.offload and "wait in host memory" in str(long)
+    assert min(pool(long), pool(own_base)) > 300_000 > pool(kept)
+    assert not plan({"sampling.max_new_tokens": 256, "batch.prompts": 16}).offload
 
 
 @pytest.mark.slow

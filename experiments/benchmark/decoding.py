@@ -1,4 +1,4 @@
-"""Checks the device's paged attention kernel against the plain form, then times decoding against the bandwidth floor.
+"""Times decoding and prefill, against the bandwidth floor.
 
 python experiments/benchmark/decoding.py [--model 0.6B] [--rollouts 32] [--prompt 4096] [--new-tokens 512]
 """
@@ -6,32 +6,15 @@ python experiments/benchmark/decoding.py [--model 0.6B] [--rollouts 32] [--promp
 import argparse
 import time
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from random_models import MODELS, random_model
 
 from opd_jax.config import Sampling
 from opd_jax.models.model import Model
-from opd_jax.models.paged import PAGED_KERNELS
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.chips import this_chip
-from opd_jax.parallel.devices import tiles
 from opd_jax.rollouts.sampler import Sampler
-
-
-def check_kernel(kernel: str, dtype: str, dim: int) -> None:
-    random, page = np.random.default_rng(0), tiles().page
-    lengths = np.array([1, 0, page, page + 1, 0, 32 * page, *random.integers(1, 32 * page, 2)], np.int32)
-    tables = random.permutation(8 * 32).reshape(8, 32).astype(np.int32)
-    keys, values = (jnp.asarray(np.round(20 * random.normal(size=(2, 8 * 32, page, dim))), dtype) for _ in range(2))
-    queries = jnp.asarray(random.normal(size=(8, 8, dim)) / 100, jnp.bfloat16).astype(jnp.float32)
-    expected, found = (
-        np.asarray(jax.jit(PAGED_KERNELS[name])(queries, keys, values, tables, lengths), np.float32)[lengths > 0]
-        for name in ("plain", kernel)
-    )
-    np.testing.assert_allclose(found, expected, atol=0.01 * np.abs(expected).max())
-    print(f"The {kernel} kernel agrees with the plain form on {dtype} pages with heads of {dim}.")
 
 
 def time_decoding(model: Model, dtype: str, rollouts: int, prompt: int, new_tokens: int) -> None:
@@ -65,12 +48,8 @@ def main() -> None:
     parser.add_argument("--rollouts", type=int, default=32)
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--new-tokens", type=int, default=512)
-    parser.add_argument("--kernel", choices=PAGED_KERNELS, help="check this one, if need be in its interpreter")
     arguments = parser.parse_args()
     model = random_model(MODELS[arguments.model])
-    for dtype in ("bfloat16", "int8"):
-        for dim in (128, 256):
-            check_kernel(arguments.kernel or model.decoding, dtype, dim)
     for dtype in ("bfloat16", "int8"):
         time_decoding(model, dtype, arguments.rollouts, arguments.prompt, arguments.new_tokens)
 

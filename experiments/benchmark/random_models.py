@@ -31,6 +31,29 @@ QWEN3_8B = _QWEN3 | {
     "num_hidden_layers": 36,
     "num_attention_heads": 32,
 }
+QWEN3_30B_A3B = _QWEN3 | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+QWEN3_5_9B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
 SMALL = {
     "model_type": "llama",
     "vocab_size": 8192,
@@ -42,7 +65,12 @@ SMALL = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
-MODELS = {"8B": QWEN3_8B, "0.6B": QWEN3_0_6B, "small": SMALL}
+MODELS = {"8B": QWEN3_8B, "0.6B": QWEN3_0_6B, "30B-A3B": QWEN3_30B_A3B, "3.5-9B": QWEN3_5_9B, "small": SMALL}
+
+
+def with_layers(config: dict, layers: int) -> dict:
+    """0 leaves it whole."""
+    return config | {"num_hidden_layers": layers or config["num_hidden_layers"]}
 
 
 def random_model(config: dict) -> Model:

@@ -38,12 +38,13 @@ def delta_rule(
 ) -> tuple[Values, Matrix]:
     """The outputs, and the last S. It starts as `matrix`, and from zero at `starts`. Products are in `dtype`."""
     rows, length = starts.shape
-    if length == 1:  # the recurrence as written
+    if length == 1:  # a tick of decoding
         q, k = queries[:, 0, :, :, None], keys[:, 0, :, :, None]
         matrix *= jnp.where(starts, 0, jnp.exp(log_decays[:, 0]))[..., None, None]
         write = rates[:, 0, :, None] * (values[:, 0] - (k * matrix).sum(-2))
-        matrix += k * write[:, :, None]
-        return (q * matrix).sum(-2)[:, None].astype(values.dtype), matrix
+        # From the old S, so that one pass over it serves both the key and the query.
+        output = (q * matrix).sum(-2) + (q.astype(jnp.float32) * k).sum(-2) * write
+        return output[:, None].astype(values.dtype), matrix + k * write[:, :, None]
     size, narrow = math.gcd(length, _CHUNK), activation_dtype(dtype)
     multiply = functools.partial(matmul, dtype=dtype, result=narrow)
 

@@ -204,7 +204,7 @@ def _pass_seconds(copy: Model, work: Work, chip: Chip, share: float) -> float:
 
 
 def _launches(copy: Model) -> int:
-    """Kernels in a tick, as counted in XLA's programs for an H100."""
+    """Kernels in a tick, as counted in the programs whose rates were measured."""
     spec = copy.architecture
-    each = 20 + 10 * bool(copy.lora) + 30 * bool(spec.experts)
-    return 30 + each * len(spec.block) + 5 * spec.layers(LINEAR)
+    each = 20 + 21 * bool(copy.lora) + 18 * bool(spec.experts)
+    return 38 + each * len(spec.block) + 4 * spec.layers(LINEAR)

@@ -89,21 +89,41 @@ def _split(joined: Array, sizes: tuple[int, ...]) -> list[Array]:
     return jnp.split(joined, np.cumsum(sizes[:-1]), axis=1)
 
 
-@functools.partial(jax.jit, static_argnames="mesh")
 def copy_weights(model: Model, mesh: Mesh) -> Model:
-    layers = Weights()
-    for name, x in model.constrain({name: stored_as(x, model.dtype) for name, x in model.weights.items()}).items():
-        layers |= zip(_layer_names(model, name), _unstack(x), strict=True) if name.startswith("block.") else {name: x}
+    """A layer at a time. On its way to the other mesh a weight is gathered whole, and one program would gather many."""
+    spec = model.architecture
+    weights = copy_part(outer_part(model), 0, mesh)
+    for place in range(len(spec.block)):
+        stacks = layer_part(model, place)
+        for repeat in range(spec.repeats):
+            own = f"block.{repeat * len(spec.block) + place}."
+            weights |= {name.replace("block.0.", own): x for name, x in copy_part(stacks, repeat, mesh).items()}
+    return abstract_copy(model, mesh).without_weights().with_weights(weights)
 
-    apart, copy = abstract_copy(model, mesh, joined=False), abstract_copy(model, mesh)
-    weights, done = Weights(), Weights()
-    for name, members in _groups(model, mesh, list(layers)).items():
-        # A weight is gathered whole, then split anew. Unless each waits for the last, XLA gathers all at once.
-        pieces, done = jax.lax.optimization_barrier(({member: layers[member] for member in members}, done))
-        weights |= done
-        pieces = apart.constrain(pieces)
-        done = copy.constrain({name: pieces[name] if members == [name] else _join(name, pieces, apart)})
-    return copy.without_weights().with_weights(weights | done)
+
+def outer_part(model: Model) -> Model:
+    """With only the weights outside the layers."""
+    outer = {name: x for name, x in model.weights.items() if not name.startswith("block.")}
+    return layer_part(model, 0).without_weights().with_weights(outer)
+
+
+def layer_part(model: Model, place: int) -> Model:
+    """With only the stacks at this place of its block, as if that were the whole block."""
+    spec, own = model.architecture, f"block.{place}."
+    stacks = {name.replace(own, "block.0."): x for name, x in model.weights.items() if name.startswith(own)}
+    return replace(model, own=stacks, frozen={}, architecture=replace(spec, block=(spec.block[place],), repeats=1))
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def copy_part(part: Model, repeat: int, mesh: Mesh) -> Weights:
+    def converted(name: str, x: Array) -> Array:
+        return stored_as(jax.lax.dynamic_slice_in_dim(x, repeat, 1) if name.startswith("block.") else x, part.dtype)
+
+    apart = abstract_copy(part, mesh, joined=False)
+    pieces = apart.constrain(part.constrain({name: converted(name, x) for name, x in part.weights.items()}))
+    groups = _groups(part, mesh, list(pieces))
+    joined = {name: pieces[name] if [name] == groups[name] else _join(name, pieces, apart) for name in groups}
+    return abstract_copy(part, mesh).constrain(joined)
 
 
 def _layer_names(model: Model, stack: str) -> list[str]:

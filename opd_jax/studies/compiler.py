@@ -23,7 +23,7 @@ from opd_jax.errors import UserError
 from opd_jax.parallel.chips import CHIPS, GPU_SHARE
 from opd_jax.parallel.devices import assuming, divide_up
 from opd_jax.parallel.mesh import device_bytes_of, make_mesh
-from opd_jax.rollouts.weights import lends_frozen
+from opd_jax.rollouts.weights import layer_part, lends_frozen, outer_part
 from opd_jax.studies.programs import sampling_programs, updating_programs
 from opd_jax.training.costs import Costs, Roles, abstract_cast
 
@@ -65,9 +65,11 @@ def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -
         teacher, updating = cast.largest_teacher, costs.passing["updating"]
         student, masters = device_bytes_of(cast.student), device_bytes_of(cast.student.trainable)
         lent = device_bytes_of(cast.student.frozen) if lends_frozen(cast.student) else 0
+        copied = costs.sampler.memory["sampler"] if costs.sampler else 0  # which waits beside the last part
         working = updating.get("working copy", 0)
         handed = {
-            "copy": student - lent,
+            "copy": device_bytes_of(layer_part(cast.student, 0)) - copied,
+            "copy the rest": device_bytes_of(outer_part(cast.student)) - copied,
             **dict.fromkeys(("prefill", "decode", "tail"), lent),
             "score": device_bytes_of(teacher) - updating["gradients"] - working,  # which wait beside it
             # The compiler is not told cuDNN's workspace without a device.

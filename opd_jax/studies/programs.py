@@ -1,6 +1,5 @@
 """A run's jitted programs, traced from shapes alone for the meshes that its plan chose."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from opd_jax.rollouts.decode import abstract_cache, decode, fork, prefill
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.engine import blank_chunks, idle_slots
 from opd_jax.rollouts.shape import SamplerShape
-from opd_jax.rollouts.weights import abstract_copy, copy_weights, lends_frozen
+from opd_jax.rollouts.weights import abstract_copy, copy_part, layer_part, outer_part
 from opd_jax.teachers.interface import Scores
 from opd_jax.teachers.local import WholeScores, _score
 from opd_jax.teachers.served import ListedScores, blank_list
@@ -47,9 +46,8 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
     drawing = Drawing(_vocabulary(cast), config.sampling.temperature, config.sampling.top_p)
     slots, seed = _by_rows(idle_slots(shape, shape.slots), mesh), np.zeros(2, np.int32)
     programs = {
-        "copy": copy_weights.trace(
-            replace(cast.student, frozen={}) if lends_frozen(cast.student) else cast.student, mesh
-        ),
+        "copy": copy_part.trace(layer_part(cast.student, 0), 0, mesh),
+        "copy the rest": copy_part.trace(outer_part(cast.student), 0, mesh),
         "prefill": prefill.trace(cache, copy, _by_rows(blank_chunks(shape, shape.table), mesh), shape),
         "fork": fork.trace(
             cache, copy.without_weights(), slots.tokens.update(shape=(shape.copies,)), slots.tokens, shape
