@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from opd_jax.data.batch import FEW, Inputs
-from opd_jax.kernels.table import best_kernels
+from opd_jax.kernels.checks import Sizes, comparison
+from opd_jax.kernels.table import FORMS, Job, Kernels, best_kernels
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.models.head import hidden_states
 from opd_jax.models.model import Model
@@ -63,5 +64,23 @@ def for_tpu():
     return {"kernels": text.count("@tpu_custom_call")}
 
 
+def checks_built(kind):
+    """A check that did not compile would send every run to the plain forms."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    on_tpu, built = kind == "tpu", []
+    with assuming("tpu") if on_tpu else absent_devices(kind, 4) as devices:
+        mesh, best = make_mesh(fsdp=2, tensor=2, devices=devices or ()), best_kernels(Job("bfloat16", 256))
+        for operation, form in zip(FORMS, best, strict=False):
+            for sizes in (Sizes(32, 4, 128, 0, (768, 2048)), Sizes(8, 1, 256, 1024, (512, 2560))) if form else ():
+                check = comparison(operation, Kernels(**{operation: form}), sizes, "bfloat16", mesh)
+                traced = check.func.trace(*check.args)
+                traced.lower(lowering_platforms=("tpu",)) if on_tpu else traced.lower().compile()
+                built.append(form)
+    return sorted(set(built))
+
+
 if __name__ == "__main__":
-    print(json.dumps(for_tpu() if sys.argv[1] == "splash" else for_gpu(sys.argv[1])))
+    if sys.argv[1] == "checks":
+        print(json.dumps(checks_built(sys.argv[2])))
+    else:
+        print(json.dumps(for_tpu() if sys.argv[1] == "splash" else for_gpu(sys.argv[1])))

@@ -98,12 +98,13 @@ def test_the_notebooks_run(name, student, teacher, prompts, tmp_path):
 
 def test_the_readmes_figures_are_those_of_the_results_files():
     results = DOCS.parent / "experiments"
-    bench, sampling, quickstart = (
-        read_json(results / f"benchmark/results/{name}.json") for name in ("cpu", "sampling", "quickstart")
+    bench, sampling, quickstart, h100 = (
+        read_json(results / f"benchmark/results/{name}.json") for name in ("cpu", "sampling", "quickstart", "h100")
     )
     long = Result.read(results / "post/results/smollm-long/dense_reward.jsonl")
     steps = {arm.label: arm.cost_to_reach("reasoning", long.target, "steps") for arm in long.arms}
     phrases = [
+        "takes {opd_jax} s where TRL takes {trl}".format(**h100["step_seconds"]),
         f"takes {steps['Exact loss']:.0f} steps to get where RL takes {steps['RL']:.0f}",
         *(f"about {run['seconds'] / 60:.0f} minutes" for run in quickstart["forward_kl"]),
         *(
@@ -116,3 +117,10 @@ def test_the_readmes_figures_are_those_of_the_results_files():
     ]
     readme = " ".join((DOCS.parent / "README.md").read_text().split())
     assert [phrase for phrase in phrases if phrase not in readme] == []
+
+
+def test_the_manuals_estimates_are_those_of_the_results_file():
+    page = (DOCS / "performance.md").read_text()
+    for name, found in read_json(DOCS.parent / "experiments/benchmark/results/estimate.json")["milliseconds"].items():
+        row = next(line for line in page.splitlines() if line.startswith(f"| `{name}` |"))
+        assert f"| {found['products']} | " in row and f"| **{found['the rest']}** |" in row

@@ -311,6 +311,37 @@ def test_each_form_passes_a_runs_check_with_room_to_spare(operation, form):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+@pytest.mark.parametrize(("kind", "built"), [("h100", ["cudnn", "triton"]), ("tpu", ["megablox", "splash", "tpu"])])
+def test_a_runs_checks_compile_at_real_sizes_on_a_mesh(kind, built):
+    command = [sys.executable, Path(__file__).with_name("attention_programs.py"), "checks", kind]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == built
+
+
+def test_cudnn_is_told_where_each_sequence_and_each_key_lies(monkeypatch):
+    """Its stand-in reads the arrays as cuDNN does: flat, by the offsets and sizes that JAX works out."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    def stand_in(queries, keys, values, q_seqlen, kv_seqlen, q_offsets, kv_offsets, sliding_window_length, **_):
+        sizes, _, *starts = cudnn._fix_seqlen_offsets(q_seqlen, kv_seqlen, q_offsets, kv_offsets, queries, keys)
+        columns = jnp.arange(queries.shape[1])[:, None]
+
+        def members(x, starts):
+            first = starts[0, :-1] // (x.shape[2] * x.shape[3])
+            return (first <= columns) & (columns < first + sizes[0])
+
+        together = (members(queries, starts[0])[:, None] & members(keys, starts[1])).any(-1)
+        behind = columns - columns.T
+        mask = together & (behind >= 0) & (behind < (sliding_window_length or np.inf))
+        return dense_attention(mask, queries, keys, values)
+
+    monkeypatch.setattr(cudnn, "dot_product_attention", stand_in)
+    assert checks.distance("long_attention", kernels_with("cudnn"), SIZES, "float32", make_mesh()) < 1e-5
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["off by one", "not finite", "refused"])
 def test_a_run_takes_the_next_form_if_a_kernel_fails_and_says_so(monkeypatch, capsys, fault):
     def faulty(queries, keys, values, routes, window):

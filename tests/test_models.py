@@ -156,7 +156,8 @@ def test_real_architectures_have_their_published_sizes(public_data, student, nam
 
 
 @pytest.mark.parametrize("rank", [0, 32])
-def test_flops_agree_with_xlas_cost_analysis(tmp_path, rank, cpu_tiles):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU analyses a program before compiling it")
+def test_flops_agree_with_xlas_cost_analysis(tmp_path, rank):
     # XLA counts a loop's body once. With one layer, one attention block and one head chunk, that is all of it.
     sizes = {"num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 512}
     model = tiny.load(tiny.write_model(tmp_path / "m", **sizes))

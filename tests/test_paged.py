@@ -61,6 +61,7 @@ def test_sampling_through_a_kernel_has_the_trainers_probabilities(teacher, kerne
     assert gaps(model, episodes, NEVER_STOPS).max() < 0.03
 
 
+@pytest.mark.usefixtures("cpu_tiles")
 def test_a_pool_so_small_that_rollouts_are_redone_gives_the_same_tokens(model):
     for step in range(3):
         roomy, cramped = (Sampler(STOPS_SOMETIMES, each).roll_out(model, PROMPTS, step) for each in (ROOMY, CRAMPED))
@@ -70,6 +71,7 @@ def test_a_pool_so_small_that_rollouts_are_redone_gives_the_same_tokens(model):
         assert gaps(model, cramped.episodes, STOPS_SOMETIMES).max() < 1e-3
 
 
+@pytest.mark.usefixtures("cpu_tiles")
 def test_the_last_few_rollouts_take_a_narrower_program_and_draw_the_same_tokens(model):
     shape = shape_for(model, ROOMY, len(PROMPTS), 100)
     wide, narrowing = (
@@ -153,6 +155,7 @@ def test_outputs_that_are_not_finite_are_an_error(teacher):
         Sampler(STOPS_SOMETIMES, ROOMY)(broken, PROMPTS)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's pool takes all that is free")
 def test_a_huge_limit_costs_short_rollouts_neither_slots_nor_memory(teacher):
     config, model = Config(sampling=Sampling(max_new_tokens=32_768)), tiny.load(teacher)
     shape = shape_for(model, config.sampling, 256, 100)

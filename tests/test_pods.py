@@ -59,7 +59,7 @@ def build(devices, settings, *programs):
     command = [sys.executable, Path(__file__).with_name("pod.py"), devices, json.dumps(settings), *programs]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT)
     assert result.returncode == 0, result.stderr
-    assert "Involuntary full rematerialization" not in result.stderr
+    assert "Involuntary full rematerialization" not in result.stderr or "copy" in programs  # which changes meshes
     return json.loads(result.stdout)
 
 
@@ -82,12 +82,39 @@ def test_an_h100s_tick_has_no_inner_loop_and_copies_neither_weights_nor_pool(gpu
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["8B", "30B-A3B", "3.5-9B"])
+def test_no_layer_of_an_h100s_prefill_or_int8_scaling_waits_for_the_host(gpu_compiler, tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(with_layers(MODELS[name], 4 if name == "3.5-9B" else 2)))
+    settings = {"student.model": str(tmp_path), "teacher.model": str(tmp_path), "sampling.cache_dtype": "int8"}
+    built = build("h100:2", settings | {"sampling.tensor": 2, "lora.rank": 8}, "prefill", "empty", "decode")
+    assert [built[program]["open_loops"] for program in ("prefill", "empty", "decode")] == [0, 0, 1]
+
+
+@pytest.mark.slow
+def test_copying_adapters_on_experts_to_the_sampler_needs_little_room(gpu_compiler, public_data):
+    built = build("h100:16", pair(public_data, *EXPERTS) | {"lora.rank": 32}, "copy", "copy the rest")
+    assert max(built[program]["temporaries"] for program in ("copy", "copy the rest")) < 3 << 30
+
+
+@pytest.mark.slow
+def test_the_estimate_has_each_product_once_and_few_passes_over_the_logits(gpu_compiler, tmp_path):
+    script = Path(__file__).parent.parent / "experiments/benchmark/estimate.py"
+    subprocess.run(
+        [sys.executable, script, "small", "--out", tmp_path / "e.json"], env=os.environ | ENVIRONMENT, check=True
+    )
+    found = json.loads((tmp_path / "e.json").read_text())["milliseconds"]["small"]
+    needed = 2 * 4096 * (3 * 596e6 + 151936 * 4096) / 700e12  # both passes of the student, and the teacher's head
+    assert found["products"] == pytest.approx(1e3 * needed, rel=0.06)
+    assert found["the rest"] < 29  # with JAX 0.10's copies of the weights; twenty passes would add 11
+
+
+@pytest.mark.slow
 def test_the_plans_memory_is_the_h100_compilers(gpu_compiler, qwen3_8b):
     plan = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b), "h100:8", compile=True)
     assert plan.fits
     assert plan.as_dict()["compiled_peak_bytes"] == pytest.approx(plan.peak, rel=0.02)
-    for phase, parts in plan.passing.items():
-        assert sum((plan.resident | parts).values()) == pytest.approx(plan.compiled[phase], rel=0.1), phase
+    for phase in plan.passing:
+        assert plan.bytes_while(phase) == pytest.approx(plan.compiled[phase], rel=0.1), phase
 
 
 @pytest.mark.slow

@@ -43,6 +43,7 @@ class Watch:
 
 
 @pytest.mark.parametrize("tokenizer", ["same", pytest.param("another", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("cpu_tiles")
 def test_the_devices_run_dry_as_often_for_many_micro_batches_as_for_one(distill, request, tokenizer):
     if tokenizer == "another":
         models = request.getfixturevalue("folders")

@@ -144,6 +144,7 @@ def test_a_group_shares_its_prompt():
     assert (batch.inputs.segments >= 0).sum() == 49 + 4 * 19
 
 
+@pytest.mark.usefixtures("cpu_tiles")
 def test_attention_skips_blocks_that_nothing_sees():
     segments = np.repeat(np.arange(4), 256)[None]
     assert PackedRows.of(segments, np.full_like(segments, -1)).pair_count == 4 * 3
@@ -181,10 +182,11 @@ def test_models_that_differ_only_in_their_stop_token_and_padding_have_zero_kl(tm
         np.testing.assert_allclose([result["reverse_kl"], result["penalty"]], 0, atol=1e-5)
 
 
+@pytest.mark.usefixtures("cpu_tiles")
 def test_no_buffer_is_tokens_by_vocabulary_or_length_by_length(student, teacher):
     student, teacher = tiny.load(student), tiny.load(teacher)
     (batch,) = pack(random_episodes(0), 1, 4096)
-    scores = jax.eval_shape(lambda: score_batch(teacher, batch))
+    scores = score_batch(teacher, batch)
     program = (
         accumulate_gradients.trace(
             student.weights, student, batch, scores, Objective.of("sampled_reverse_kl"), VOCABULARY

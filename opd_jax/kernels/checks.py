@@ -67,6 +67,11 @@ def _fault(operation: str, kernels: Kernels, sizes: Sizes, dtype: str, mesh: Mes
 
 def distance(operation: str, kernels: Kernels, sizes: Sizes, dtype: str, mesh: Mesh) -> float:
     """The largest difference from the plain form, among the results and gradients, as a share of the largest value."""
+    return float(np.max(comparison(operation, kernels, sizes, dtype, mesh)()))
+
+
+def comparison(operation: str, kernels: Kernels, sizes: Sizes, dtype: str, mesh: Mesh) -> functools.partial:
+    """A jitted program with its arguments."""
     trial = {"paged": _paged, "grouped": _grouped}.get(operation, _attention)
     run, inputs = trial(operation, kernels, sizes, dtype, mesh)
 
@@ -77,7 +82,7 @@ def distance(operation: str, kernels: Kernels, sizes: Sizes, dtype: str, mesh: M
 
     everywhere = NamedSharding(mesh, PartitionSpec())
     program = jax.jit(compare, out_shardings=everywhere, compiler_options=kernels.compiler_options)
-    return float(np.max(program(np.zeros(2, np.uint32), inputs)))
+    return functools.partial(program, np.zeros(2, np.uint32), inputs)
 
 
 def _difference(found: Array, expected: Array) -> Array:
@@ -156,7 +161,14 @@ def _grouped(operation: str, kernels: Kernels, sizes: Sizes, dtype: str, mesh: M
             (tokens,) = _normal(key, activation_dtype(dtype), (2, 5 * tile, width))
             (weights,) = _normal(key, "float32", (2, len(counts), outputs, width))
             multiply = functools.partial(grouped_product, PRODUCTS[kernels.grouped], tile, tile * counts)
-            return _both_passes(lambda x, w: multiply(x, w, dtype, x.dtype.name), [tokens, weights])
+            owned = (
+                jnp.arange(5 * tile)[:, None] < tile * counts.sum()
+            )  # a TPU's plain form may leave the rest unwritten
+
+            def layer(x: Array, weights: Array) -> Array:
+                return jnp.where(owned, multiply(jnp.where(owned, x, 0), weights, dtype, x.dtype.name), 0)
+
+            return _both_passes(layer, [tokens, weights])
 
         return [both_passes(tile) for tile in (tried.least_tile, tried.most_tile)]
 

@@ -24,7 +24,7 @@ from opd_jax.models.layers import (
 )
 from opd_jax.models.recurrence import GatedDeltaNet
 from opd_jax.parallel.mesh import constrain
-from opd_jax.parallel.storage import activation_dtype, not_before, ready
+from opd_jax.parallel.storage import activation_dtype, ready
 
 Tokens = Int[Array, "rows length"]
 # transformers' names for the norms before and after the attention, and before and after the MLP.
@@ -110,8 +110,8 @@ class Decoder(nnx.Module):
 
         @jax.jit  # so that equal layers are traced once
         def run_layer(layer: Layer, x: Hidden, cache: AnyContext) -> tuple[Hidden, AnyContext]:
-            layer = jax.tree.map(lambda stack: stack[0], not_before(x, layer))
-            return ready(layer, self.dtype)(x, positions, cache)
+            layer = jax.tree.map(lambda stack: stack[0], layer)
+            return ready(layer, self.dtype, after=x)(x, positions, cache)
 
         x, updated = self._embed(tokens), []
         for place, cache in enumerate(caches):

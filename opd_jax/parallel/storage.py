@@ -54,8 +54,13 @@ class Trained:
     master: Float32[Array, "..."]  # only takes the gradient; its numbers are never read
 
 
-def ready(weights: Tree, dtype: str) -> Tree:
-    """Plain arrays with the precision of `dtype`, for a layer. Those that take a gradient are float32."""
+def ready(weights: Tree, dtype: str, after: Array | None = None) -> Tree:
+    """Plain arrays with the precision of `dtype`, for a layer. Those that take a gradient are float32.
+
+    Where layers are unrolled, `after` is the layer's input.
+    """
+    if after is not None:
+        weights = _not_before(after, weights)
 
     def prepare(weight: Any) -> Array:
         if isinstance(weight, Trained):
@@ -73,7 +78,7 @@ def _with_gradient_to(master: Array, value: Array) -> Array:
 _with_gradient_to.defjvp(lambda primals, tangents: (primals[1], tangents[0]), symbolic_zeros=True)
 
 
-def not_before(x: Array, weights: Tree) -> Tree:
+def _not_before(x: Array, weights: Tree) -> Tree:
     """Left alone, a CPU widens all layers' weights before it uses any. It ignores barriers, but not a dependency."""
     zero = jnp.isnan(x.ravel()[0]).astype(jnp.uint16)
     return jax.tree.map(lambda weight: weight | zero if weight.dtype == jnp.uint16 else weight, weights)

@@ -70,7 +70,7 @@ def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -
         handed = {
             "copy": device_bytes_of(layer_part(cast.student, 0)) - copied,
             "copy the rest": device_bytes_of(outer_part(cast.student)) - copied,
-            **dict.fromkeys(("prefill", "decode", "tail"), lent),
+            **dict.fromkeys(("empty", "prefill", "decode", "tail"), lent),
             "score": device_bytes_of(teacher) - updating["gradients"] - working,  # which wait beside it
             # The compiler is not told cuDNN's workspace without a device.
             "update": student

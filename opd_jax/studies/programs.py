@@ -11,7 +11,7 @@ from opd_jax.data.batch import Layout, empty_batch, spread
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import copies_mesh, row_shards, sharding
 from opd_jax.parallel.storage import storage_dtype
-from opd_jax.rollouts.decode import abstract_cache, decode, fork, prefill
+from opd_jax.rollouts.decode import abstract_cache, decode, empty_cache, fork, prefill
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.engine import blank_chunks, idle_slots
 from opd_jax.rollouts.shape import SamplerShape
@@ -54,6 +54,8 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
         ),
         "decode": decode.trace(cache, copy, slots, seed, np.int32(1), shape, drawing),
     }
+    if shape.dtype == "int8":  # which runs the model, to find its scales
+        programs["empty"] = empty_cache.trace(copy, shape, drawing.vocabulary)
     if shape.tail and not config.environment.name:  # agents never use it
         few = _by_rows(idle_slots(shape, shape.tail), mesh)
         programs["tail"] = decode.trace(cache, copy, few, seed, np.int32(1), shape, drawing)

@@ -29,6 +29,7 @@ from opd_jax.training.optimizer import abstract_state
 
 # An expert's matrix serves few of a row's tokens, so rows are up to this many times as long if memory allows.
 _EXPERT_ROWS = (4, 2)
+_ROW_MARGIN = 1.15  # a longer row than needed must fit even if its memory is underestimated
 # Offloading must save this many times its cost, since most rollouts end well before their limit.
 _OFFLOAD_PAYBACK = 10
 
@@ -142,7 +143,7 @@ def _costs(config: Config, roles: Roles, lengths: Lengths, chip: Chip, shape: Me
     for micro_tokens in _micro_tokens(config, cast, lengths):
         length = RowLengths.of(lengths.longest, micro_tokens, cast.student.kernels.row_multiple).all[-1]
         passing = {"updating": updating_bytes(cast.student, cast.teachers, length, config.remat)}
-        if sum(passing["updating"].values()) <= free_bytes:
+        if _ROW_MARGIN * sum(passing["updating"].values()) <= free_bytes:
             break
 
     sampler, offload = None, False
