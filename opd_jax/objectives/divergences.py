@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from opd_jax.parallel.devices import on_cpu
+
 IMPOSSIBLE = -1e30
 _BLOCK = 128
 
@@ -32,7 +34,9 @@ def entropy(p: LogProbs) -> PerToken:
 
 def pick(p: LogProbs, tokens: Array) -> PerToken:
     """The log-probability of one token at each position."""
-    # XLA fuses this sum, and its gradient, with the other work on `p`. A gather would have both written out.
+    if on_cpu():
+        return jnp.take_along_axis(p, tokens[..., None], axis=-1)[..., 0]
+    # An accelerator fuses this sum, and its gradient, with the other work on `p`. A gather would have both written out.
     return jnp.where(jnp.arange(p.shape[-1]) == tokens[..., None], p, 0).sum(-1)
 
 

@@ -27,10 +27,10 @@ class Vocabulary:
 
         `merge_stops` makes stopping one event, held by the first stop token, as models may stop in different words.
         """
-        apart, stop = self._normalised(logits, temperature)
-        if not merge_stops:
+        apart, stops = self._normalised(logits, temperature)
+        if not merge_stops or len(self.stop_ids) == 1:
             return apart
-        ids = jnp.arange(self.rows)
+        ids, stop = jnp.arange(self.rows), jax.nn.logsumexp(stops, axis=-1, keepdims=True)
         return jnp.where(ids == self.stop_ids[0], stop, jnp.where(self.is_stop(ids), IMPOSSIBLE, apart))
 
     def gradient(
@@ -46,13 +46,19 @@ class Vocabulary:
         With that as g, it is (g - p * sum(g)) / temperature. g is computed once for the sum and again for the rest,
         since XLA would write an array with two uses to memory.
         """
-        ids, (apart, stop) = jnp.arange(self.rows), self._normalised(logits, temperature)
-        merged = self.is_stop(ids) & merge_stops
-        holds_stop, g = ids == self.stop_ids[0], to_logprobs(weights)
-        sums = both_sums(jnp.where(merged & ~holds_stop, 0, g), jnp.where(holds_stop, g, 0))
-        (total, to_stop), weights = jax.lax.optimization_barrier((sums, weights))
-        # Each stop token takes its share of the gradient of stopping.
-        g = jnp.where(merged, to_stop * jnp.exp(apart - stop), to_logprobs(weights))
+        ids, (apart, stops) = jnp.arange(self.rows), self._normalised(logits, temperature)
+        merged = self.stop_ids if merge_stops and len(self.stop_ids) > 1 else ()
+        g = to_logprobs(weights)
+        if merged:
+            holds_stop = ids == merged[0]
+            total, to_stop = both_sums(jnp.where(self.is_stop(ids) & ~holds_stop, 0, g), jnp.where(holds_stop, g, 0))
+            to_stops = to_stop * jax.nn.softmax(stops)  # each takes its share of the gradient of stopping
+        else:
+            total = g.sum(-1, keepdims=True)
+        total, weights = jax.lax.optimization_barrier((total, weights))
+        g = to_logprobs(weights)
+        for place, stop_id in enumerate(merged):
+            g = jnp.where(ids == stop_id, to_stops[..., place, None], g)
         gradient = jnp.where(ids < self.size, g - jnp.exp(apart) * total, 0) * (1 / temperature)
         return jnp.pad(gradient, [(0, 0)] * (logits.ndim - 1) + [(0, logits.shape[-1] - self.rows)])
 
@@ -63,8 +69,8 @@ class Vocabulary:
         """Where to look tokens up once the stop tokens are merged."""
         return jnp.where(self.is_stop(tokens), self.stop_ids[0], tokens)
 
-    def _normalised(self, logits: Logits, temperature: float) -> tuple[LogProbs, Float32[Array, "*tokens 1"]]:
-        """Each token's log-probability, and that of stopping."""
+    def _normalised(self, logits: Logits, temperature: float) -> tuple[LogProbs, Float32[Array, "*tokens stops"]]:
+        """Each token's log-probability, and the stop tokens' again on their own."""
 
         def scaled(logits: Array, ids: Array) -> Array:
             return jnp.where(ids < self.size, logits * (1 / temperature), IMPOSSIBLE)
@@ -73,4 +79,4 @@ class Vocabulary:
         stops = scaled(jnp.stack([logits[..., each] for each in self.stop_ids], -1), jnp.array(self.stop_ids))
         peak, total = peak_and_total(every)
         log_total = jnp.log(total)
-        return every - peak - log_total, jax.nn.logsumexp(stops - peak - log_total, axis=-1, keepdims=True)
+        return every - peak - log_total, stops - peak - log_total

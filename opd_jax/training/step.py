@@ -122,8 +122,9 @@ class Step:
             temperature=self.config.sampling.temperature,
             remat=self.config.remat,
         )
-        gradients, student, queued = zero_gradients(student), working_copy(student), Queued(interruptible)
         self.clock.start()
+        gradients, student, queued = zero_gradients(student), working_copy(student), Queued(interruptible)
+        self.clock.ends_with("update", student.trainable)
         for examples, batch, scores in scored:
             self.clock.ends_with("score", scores)
             queued.before_update()
