@@ -12,6 +12,7 @@ from opd_jax.objectives.divergences import top_k, top_k_overlap
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.parallel.devices import assuming
 
 
 def objective(name="sampled_reverse_kl", **options):
@@ -202,3 +203,29 @@ def test_top_k_is_what_sorting_finds_at_real_vocabulary_sizes(size, k):
     found, ids = jax.jit(top_k, static_argnums=1)(values, k)
     np.testing.assert_array_equal(ids, np.argsort(-values)[..., :k])
     np.testing.assert_array_equal(found, -np.sort(-values)[..., :k])
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("stop_ids", [(151_645,), (151_645, 7, 151_643)])
+def test_the_heads_passes_are_a_softmax_and_its_gradient_at_a_real_vocabularys_size(platform, stop_ids):
+    vocabulary, random, stops = Vocabulary(151_669, 151_936, stop_ids), np.random.default_rng(0), list(stop_ids)
+    logits = (random.normal(size=(3, 152_064)) * [[1], [8], [60]]).astype(np.float32)
+    logits[:2, stops], logits[:, 151_700] = logits[:2].max(1, keepdims=True) + np.arange(len(stops)), 1e4
+    direction, weights = random.normal(size=(3, 151_936)).astype(np.float32), np.float32([1, 2, 3])
+    direction[:, stops[1:]] = direction[:, 151_669:] = 0
+
+    def both_passes(logits):
+        gradient = vocabulary.gradient(logits, 0.5, True, lambda weights: weights[:, None] * direction, weights)
+        return vocabulary.logprobs(logits, 0.5, merge_stops=True), gradient
+
+    with assuming(platform):
+        logprobs, gradient = map(np.asarray, jax.jit(both_passes)(logits))
+    expected = log_softmax(logits[:, :151_669].astype(float) / 0.5, axis=1)
+    stopping = np.logaddexp.reduce(expected[:, stops], axis=1, keepdims=True)
+    to_logprobs = direction[:, :151_669].astype(float)
+    to_logprobs[:, stops] = to_logprobs[:, stops[:1]] * np.exp(expected[:, stops] - stopping)
+    to_logits = weights[:, None] * (to_logprobs - np.exp(expected) * to_logprobs.sum(1, keepdims=True)) / 0.5
+    np.testing.assert_allclose(logprobs[:, 8:151_643], expected[:, 8:151_643], rtol=1e-6, atol=1e-4)
+    np.testing.assert_allclose(logprobs[:, stops[:1]], stopping, rtol=1e-6, atol=1e-4)
+    np.testing.assert_allclose(gradient[:, :151_669], to_logits, rtol=1e-3, atol=1e-3)
+    assert not gradient[:, 151_669:].any()

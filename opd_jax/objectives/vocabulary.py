@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
-from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs, PerToken
-from opd_jax.objectives.reductions import both_sums, peak_and_total
+from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs, PerToken, pick
+from opd_jax.parallel.devices import platform
 
 Logits = Float32[Array, "*tokens _rows"]
+Pair = tuple[Float32[Array, "*tokens 1"], Float32[Array, "*tokens 1"]]
 
 
 @dataclass(frozen=True)
@@ -43,22 +44,21 @@ class Vocabulary:
     ) -> Logits:
         """The gradient of sum(weights * losses) for the logits, given the function that gives it for their `logprobs`.
 
-        With that as g, it is (g - p * sum(g)) / temperature. g is computed once for the sum and again for the rest,
-        since XLA would write an array with two uses to memory.
+        With that as g, it is (g - p * sum(g)) / temperature. g is computed anew for each use, behind a barrier,
+        since XLA would write an array with several uses to memory.
         """
         ids, (apart, stops) = jnp.arange(self.rows), self._normalised(logits, temperature)
         merged = self.stop_ids if merge_stops and len(self.stop_ids) > 1 else ()
-        g = to_logprobs(weights)
-        if merged:
-            holds_stop = ids == merged[0]
-            total, to_stop = both_sums(jnp.where(self.is_stop(ids) & ~holds_stop, 0, g), jnp.where(holds_stop, g, 0))
-            to_stops = to_stop * jax.nn.softmax(stops)  # each takes its share of the gradient of stopping
-        else:
-            total = g.sum(-1, keepdims=True)
-        total, weights = jax.lax.optimization_barrier((total, weights))
-        g = to_logprobs(weights)
-        for place, stop_id in enumerate(merged):
-            g = jnp.where(ids == stop_id, to_stops[..., place, None], g)
+        for_total, for_stop, for_rest = jax.lax.optimization_barrier((weights,) * 3)
+        impossible = self.is_stop(ids) & (ids != merged[0]) if merged else False
+        total = jnp.where(impossible, 0, to_logprobs(for_total)).sum(-1, keepdims=True)
+        g = to_logprobs(for_rest)
+        if merged:  # each stop token takes its share of the gradient of stopping
+            to_stops = pick(to_logprobs(for_stop), jnp.full(weights.shape, merged[0]))[..., None] * jax.nn.softmax(
+                stops
+            )
+            for place, stop_id in enumerate(merged):
+                g = jnp.where(ids == stop_id, to_stops[..., place, None], g)
         gradient = jnp.where(ids < self.size, g - jnp.exp(apart) * total, 0) * (1 / temperature)
         return jnp.pad(gradient, [(0, 0)] * (logits.ndim - 1) + [(0, logits.shape[-1] - self.rows)])
 
@@ -77,6 +77,22 @@ class Vocabulary:
 
         every = scaled(logits[..., : self.rows], jnp.arange(self.rows))
         stops = scaled(jnp.stack([logits[..., each] for each in self.stop_ids], -1), jnp.array(self.stop_ids))
-        peak, total = peak_and_total(every)
+        peak, total = _peak_and_total(every)
         log_total = jnp.log(total)
         return every - peak - log_total, stops - peak - log_total
+
+
+def _peak_and_total(x: Logits) -> Pair:
+    """max(x), and sum(exp(x - max(x))). A GPU takes both in one pass over memory."""
+    if platform() != "gpu":
+        peak = x.max(-1, keepdims=True)
+        return peak, jnp.exp(x - peak).sum(-1, keepdims=True)
+
+    def merge(one: Pair, other: Pair) -> Pair:
+        (peak, total), (other_peak, other_total) = one, other
+        decay = jnp.exp(-jnp.abs(peak - other_peak))
+        merged = jax.lax.select(peak > other_peak, total + decay * other_total, decay * total + other_total)
+        return jnp.maximum(peak, other_peak), merged
+
+    peak, total = jax.lax.reduce((x, jnp.ones_like(x)), (IMPOSSIBLE, 0.0), merge, [x.ndim - 1])
+    return peak[..., None], total[..., None]
