@@ -24,7 +24,8 @@ def kl(p: LogProbs, q: LogProbs) -> PerToken:
 
 def jsd(student: LogProbs, teacher: LogProbs, beta: float) -> PerToken:
     """beta * KL(teacher, m) + (1 - beta) * KL(student, m), with m = beta * teacher + (1 - beta) * student."""
-    mixture = jnp.logaddexp(teacher + jnp.log(beta), student + jnp.log1p(-beta))
+    # Among distributions, m minimises the sum. So no gradient comes through it, and it need not be computed.
+    mixture = jax.lax.stop_gradient(jnp.logaddexp(teacher + jnp.log(beta), student + jnp.log1p(-beta)))
     return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
 
