@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +81,12 @@ def checks_built(kind):
 
 
 if __name__ == "__main__":
+    mock.patch.multiple(  # JAX would ask the device whether it can run cuDNN's attention
+        "jax._src.cudnn.fused_attention_stablehlo",
+        check_cudnn_version=lambda: 91000,
+        check_compute_capability=lambda _: True,
+        is_cuda_compute_capability_equal=lambda _: False,
+    ).start()
     if sys.argv[1] == "checks":
         print(json.dumps(checks_built(sys.argv[2])))
     else:

@@ -46,7 +46,7 @@ def beside_the_cache(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("targets", [None, {"q_proj", "v_proj", "up_proj"}])
+@pytest.mark.parametrize("targets", [pytest.param(None, marks=pytest.mark.slow), {"q_proj", "v_proj", "up_proj"}])
 def test_frozen_weights_move_into_the_samplers_copy_and_back(tmp_path, monkeypatch, targets):
     stored = resolve(tiny.write_model(tmp_path / "model", **tiny.VARIANTS["llama-biased"]))
     loader, random = Loader(make_mesh(), "float32"), np.random.default_rng(0)
@@ -64,7 +64,11 @@ def test_frozen_weights_move_into_the_samplers_copy_and_back(tmp_path, monkeypat
     jax.tree.map(np.testing.assert_array_equal, teacher.weights, expected)
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora.rank": 2}, {"teacher.ema": 0.5}], ids=["full", "lora", "ema"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in ({"lora.rank": 2}, {"teacher.ema": 0.5}))],
+    ids=["full", "lora", "ema"],
+)
 def test_offloading_frees_the_device_and_changes_nothing(distill, monkeypatch, settings):
     monkeypatch.setattr("opd_jax.parallel.offload.np", SimpleNamespace(asarray=np.array))  # a CPU's would be a view
 

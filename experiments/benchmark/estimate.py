@@ -49,7 +49,7 @@ def compiled_text(case: Case) -> tuple[str, int]:
     config = load_config("distill", {"lora.rank": case.rank, "remat": case.remat})
     with absent_devices("h100", 1) as devices:
         cast = abstract_cast(config, Roles(student, [teacher], None), make_mesh(devices=devices))
-        program = updating_programs(config, cast, case.tokens, "few" if case.tokens > 4096 else "shared")[case.program]
+        program = updating_programs(config, cast, case.tokens)[case.program]
         return program.lower().compile().as_text(), divide_up(case.tokens, tiles().head)
 
 

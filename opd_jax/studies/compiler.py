@@ -10,10 +10,9 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -72,7 +71,7 @@ def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -
             "copy the rest": device_bytes_of(outer_part(cast.student)) - copied,
             **dict.fromkeys(("empty", "prefill", "decode", "tail"), lent),
             "score": device_bytes_of(teacher) - updating["gradients"] - working,  # which wait beside it
-            # The compiler is not told cuDNN's workspace without a device.
+            # This is the program with our own attention. Long rows take cuDNN's, and its workspace too.
             "update": student
             - masters * bool(working)
             + device_bytes_of(teacher and teacher.head)
@@ -104,18 +103,8 @@ def absent_devices(kind: str, chips: int) -> Iterator[Sequence[Any]]:
     node = CHIPS[kind].node
     nodes = f"{divide_up(chips, node)}x1x{min(chips, node)}"
     devices = topologies.get_topology_desc(platform="cuda", target_config=_describe_gpu(kind), topology=nodes).devices
-    with assuming("gpu", CHIPS[kind].capability), jax.default_device(devices[0]), _cudnn_unchecked():
+    with assuming("gpu", CHIPS[kind].capability), jax.default_device(devices[0]):
         yield devices
-
-
-def _cudnn_unchecked() -> AbstractContextManager[Any]:
-    """JAX asks the device whether it can run cuDNN's attention."""
-    return mock.patch.multiple(
-        "jax._src.cudnn.fused_attention_stablehlo",
-        check_cudnn_version=lambda: 91000,
-        check_compute_capability=lambda _: True,
-        is_cuda_compute_capability_equal=lambda _: False,
-    )
 
 
 def _torus(chips: int, axes: int) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from opd_jax.config import Config
-from opd_jax.data.batch import Layout, empty_batch, spread
+from opd_jax.data.batch import empty_batch, spread
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import copies_mesh, row_shards, sharding
 from opd_jax.parallel.storage import storage_dtype
@@ -62,9 +62,9 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
     return programs
 
 
-def updating_programs(config: Config, cast: Cast, length: int, layout: Layout = "shared") -> dict[str, Any]:
+def updating_programs(config: Config, cast: Cast, length: int) -> dict[str, Any]:
     student, objective, optimizer = cast.student, objective_of(config), Recipe.of(config.optimizer)
-    on_host = empty_batch(row_shards(student.mesh), length, layout)
+    on_host = empty_batch(row_shards(student.mesh), length)
     batch, programs = _by_rows(on_host, student.mesh), {}
     scores: Scores | None = None
     if cast.largest_teacher and objective.needs.teacher:

@@ -49,7 +49,7 @@ def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat:
         if not spec.experts:
             per_layer += 2 * spec.mlp_width / tensor
         elif student.mesh.shape["expert"] == 1:
-            per_layer += _expert_rows(student, length) / length * (2 * spec.mlp_width / tensor + spec.width)
+            per_layer += _expert_rows(student, length) / length * 2 * spec.mlp_width / tensor
     kept = length * size * (spec.repeats * len(spec.block) * per_layer + teacher_width)
 
     # The head at work, for each of its rows: four copies of a chunk's logits, and the matrices.

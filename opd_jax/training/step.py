@@ -62,7 +62,8 @@ class Step:
         for index in range(self.config.optimizer.updates_per_batch):
             share = [example for example in examples if example.update == index]
             scored = self.score(state, share)
-            state, update = self.update(state, scored, number, interruptible=not updates)  # only until weights change
+            # Stop only before the first update; later ones have already changed the weights.
+            state, update = self.update(state, scored, number, interruptible=not updates)
             updates.append(update)
         return state, Outcome(number, examples, updates, self.clock.read())
 
