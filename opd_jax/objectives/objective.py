@@ -14,6 +14,7 @@ from opd_jax.errors import UserError
 from opd_jax.objectives.divergences import PerToken
 from opd_jax.objectives.losses import LOSSES, policy_gradient
 from opd_jax.objectives.tokens import Given, Tokens
+from opd_jax.parallel.devices import assuming
 
 
 class Supply(enum.IntEnum):
@@ -127,5 +128,6 @@ class Objective:
             tokens, _, metrics = objective._call_loss(given)
             found.append(Needs(frozenset(tokens.asked), tuple(metrics)))
 
-        jax.eval_shape(probe, self)
+        with assuming("cpu"):  # asking which device is here would open it, and `opd plan` and a sweep's parent must not
+            jax.eval_shape(probe, self)
         return replace(self, needs=found[0])
