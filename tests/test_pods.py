@@ -222,7 +222,7 @@ def test_the_plan_sends_tokens_to_the_experts_where_gathering_them_is_slower(pub
     def plan(devices, settings):
         return opd_jax.plan(opd_jax.load_config("reasoning", pair(public_data, *EXPERTS) | settings), devices)
 
-    short = {"sampling.max_new_tokens": 1024, "mesh.tensor": 1}
+    short = {"sampling.max_new_tokens": 1024, "batch.micro_tokens": 4096, "mesh.tensor": 1}
     chosen, gathering = plan("v5p:64", short), plan("v5p:64", short | {"mesh.expert": 1})
     assert f" x expert {chosen.mesh.expert} x " in str(chosen)
     assert chosen.seconds["score"] < 0.5 * gathering.seconds["score"]

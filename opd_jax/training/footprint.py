@@ -52,10 +52,10 @@ def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat:
             per_layer += _expert_rows(student, length) / length * 2 * spec.mlp_width / tensor
     kept = length * size * (spec.repeats * len(spec.block) * per_layer + teacher_width)
 
-    # The head at work, for each of its rows: four copies of a chunk's logits, and the matrices.
-    per_row = 4 * 4 * min(length, tiles().head) + size * spec.width
+    # The head at work, for each of its rows: three copies of a chunk's logits, and the matrices.
+    per_row = 3 * 4 * min(length, tiles().head) + size * spec.width
     if not student.lora:
-        per_row += 2 * 4 * spec.width  # a chunk's gradient, and their sum
+        per_row += 4 * spec.width  # the sum of the chunks' gradients
     if _gathers(student):
         per_row += size * teacher_width + (0 if student.lora else 4 * spec.width)
     head = per_row * spec.vocab_rows / tensor
@@ -108,8 +108,9 @@ def _copied_bytes(model: Model) -> float:
     """Before it gathers any, XLA transposes all layers' matrices whose inputs are split: about two in three."""
     if not _gathers(model):
         return 0
-    experts = {name: x for name, x in model.weights.items() if ".experts." in name}
-    others = [x for name, x in model.weights.items() if name.startswith("block.") and name not in experts]
+    stacks = {name: x for name, x in model.shapes(model.dtype).items() if name.startswith("block.")}
+    experts = {name: x for name, x in stacks.items() if ".experts." in name}
+    others = [x for name, x in stacks.items() if name not in experts]
     sizes, shape = model.architecture.experts, model.mesh.shape
     whole = not sizes or sizes.total % (shape["fsdp"] * shape["expert"]) == 0  # unless shards outnumber the experts
     return 2 / 3 * device_bytes_of(others) + (0 if whole else device_bytes_of(experts))
