@@ -11,7 +11,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float, Float32
+from jaxtyping import Array, Bool, Float, Float32, Shaped
 
 from opd_jax.kernels.saving import COSTLY
 from opd_jax.kernels.shapes import Heads
@@ -48,7 +48,7 @@ def delta_rule(
     size, narrow = math.gcd(length, _CHUNK), activation_dtype(dtype)
     multiply = functools.partial(matmul, dtype=dtype, result=narrow)
 
-    def in_chunks(x: Array) -> Float[Array, "chunks rows heads size dim"]:
+    def in_chunks(x: Array) -> Shaped[Array, "chunks rows _heads size _dim"]:
         return x.reshape(rows, -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
     q, k, v = (in_chunks(x.astype(narrow)) for x in (queries, keys, values))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float32
+from jaxtyping import Array
 
 from opd_jax.parallel.devices import on_cpu
 
@@ -51,7 +51,7 @@ class Trained:
     """A weight in the computation dtype, whose gradient is wanted in float32."""
 
     value: Array
-    master: Float32[Array, "..."]  # only takes the gradient; its numbers are never read
+    master: Array  # float32; it only takes the gradient; its numbers are never read
 
 
 def ready(weights: Tree, dtype: str, after: Array | None = None) -> Tree:
