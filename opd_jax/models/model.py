@@ -26,7 +26,7 @@ WeightShapes = dict[str, jax.ShapeDtypeStruct]
 
 @struct.dataclass
 class Model:
-    own: dict[str, Any]
+    own: dict[str, Any]  # the weights that are not in `frozen`
     architecture: Architecture = struct.field(pytree_node=False)
     lora: Lora | None = struct.field(pytree_node=False)
     dtype: str = struct.field(pytree_node=False)  # of computation

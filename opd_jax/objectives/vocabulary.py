@@ -54,9 +54,8 @@ class Vocabulary:
         total = jnp.where(impossible, 0, to_logprobs(for_total)).sum(-1, keepdims=True)
         g = to_logprobs(for_rest)
         if merged:  # each stop token takes its share of the gradient of stopping
-            to_stops = pick(to_logprobs(for_stop), jnp.full(weights.shape, merged[0]))[..., None] * jax.nn.softmax(
-                stops
-            )
+            to_stopping = pick(to_logprobs(for_stop), jnp.full(weights.shape, merged[0]))
+            to_stops = to_stopping[..., None] * jax.nn.softmax(stops)
             for place, stop_id in enumerate(merged):
                 g = jnp.where(ids == stop_id, to_stops[..., place, None], g)
         gradient = jnp.where(ids < self.size, g - jnp.exp(apart) * total, 0) * (1 / temperature)
