@@ -21,7 +21,7 @@ from opd_jax.data.rows import Row
 from opd_jax.errors import UserError
 from opd_jax.files import cache_folder, location
 
-FORMAT = 1  # raise it whenever the same data and settings would be read, checked or stored differently
+FORMAT = 2  # raise it whenever the same data and settings would be read, checked or stored differently
 Summary = dict[str, Any]
 _ARROW_VALUE = "\0arrow"
 _ARROW_TYPES = (bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
