@@ -1,5 +1,6 @@
 """What the models of a run must agree on: tokens, chat format and context length."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,15 +9,16 @@ from opd_jax.checkpoints.resolve import resolve
 from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.config import ChatFormat
 from opd_jax.data.chat import Chat
+from opd_jax.data.shared_tokens import check_same_ids, with_chat_tokens
 from opd_jax.data.template import without_fixed_date
 from opd_jax.data.text_files import read_text
-from opd_jax.data.tokenization import Tokenization, check_same_tokens
+from opd_jax.data.tokenization import Tokenization
 from opd_jax.errors import UserError
 from opd_jax.files import location
 
 
 def common_chat(student: StoredModel, teachers: Sequence[StoredModel | ServedModel], settings: ChatFormat) -> Chat:
-    """The teacher's template unless another is named, and the stop tokens of every model."""
+    """The student's tokenizer, the teacher's template unless another is named, and the stop tokens of every model."""
     models: list[StoredModel | ServedModel] = [*teachers, student]
     rows = min(model.architecture.vocab_rows for model in models if isinstance(model, StoredModel))
     from_file = settings.template.endswith((".jinja", ".j2"))
@@ -24,17 +26,18 @@ def common_chat(student: StoredModel, teachers: Sequence[StoredModel | ServedMod
         models.insert(0, resolve(settings.template))
         if not models[0].tokenization.template:
             raise UserError(f"{settings.template} has no chat template to take.")
-    check_same_tokens({model.name: model.tokenization for model in models})
+    for first, second in itertools.combinations(models, 2):
+        check_same_ids(first.tokenization, second.tokenization, first.name, second.name)
 
-    # The template's owner has the added tokens that the template uses.
     lead = next((model for model in models if model.tokenization.template), models[0]).tokenization
+    extended = student.tokenization if lead is student.tokenization else with_chat_tokens(student.tokenization, lead)
     stop_ids = tuple(token for model in models for token in model.tokenization.stop_ids)
     template = read_text(location(settings.template)) if from_file else lead.template
     if not settings.template and _extends(student.tokenization.template, template):
         template = student.tokenization.template  # the same, with the arguments that it was trained with
 
     def chat_with(template: str) -> Chat:
-        tokenization = replace(lead, template=template, stop_ids=stop_ids)
+        tokenization = replace(extended, template=template, stop_ids=stop_ids)
         return Chat(tokenization.with_template_defaults(settings.template_args), rows)
 
     question = [{"role": "user", "content": "?"}]

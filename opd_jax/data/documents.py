@@ -12,7 +12,7 @@ import regex
 
 from opd_jax.config import Source
 from opd_jax.console import say
-from opd_jax.data.batch import Ids
+from opd_jax.data.batch import Episode, Ids
 from opd_jax.data.cache import Summary, Writer
 from opd_jax.data.cells import text_of
 from opd_jax.data.chat import Chat
@@ -93,13 +93,21 @@ def write_windows(source: Source, files: list[Path], chat: Chat, size: int, writ
 
     for _, encoded in itertools.groupby(_encoded(pieces(), chat), lambda pair: pair[0]):
         for window in _windows((ids for _, ids in encoded), chat, size):
-            writer.add(window.tobytes())
+            writer.add(
+                np.concatenate([[len(window.prompt)], window.prompt, window.completion], dtype=np.int32).tobytes()
+            )
             counts["windows"] += 1
-            tokens += len(window) - 1
-            longest = max(longest, len(window) - 1)
+            tokens += len(window.completion)
+            longest = max(longest, window.columns)
     if not tokens:
         raise UserError(f"{source.path} holds no text. Documents are {' or '.join(DOCUMENT_FORMATS)} files.")
     return {"checksum": f"{crc:08x}", "counts": dict(counts), "tokens": tokens, "longest": longest}
+
+
+def read_window(record: bytes) -> Episode:
+    ids = np.frombuffer(record, np.int32)
+    prompt, completion = np.split(ids[1:], ids[:1])
+    return Episode(prompt, completion, finished=True)
 
 
 def _repr_in_blocks(document: Document) -> Iterator[str]:
@@ -139,14 +147,17 @@ def _encoded(pieces: Iterator[tuple[int, str, str]], chat: Chat) -> Iterator[tup
             yield number, ids[len(chat.encode(before)) :] if before else ids
 
 
-def _windows(pieces: Iterable[Ids], chat: Chat, size: int) -> Iterator[Ids]:
-    """Of one document. They overlap by a token, so that every token after the first is a target once."""
+def _windows(pieces: Iterable[Ids], chat: Chat, size: int) -> Iterator[Episode]:
+    """Of one document, with each token a target once. Each starts with BOS, then the last token of the one before."""
     end = chat.stop_ids[0] if chat.tokenizer.eos_token_id is None else chat.tokenizer.eos_token_id
-    ids = np.array([chat.tokenizer.bos_token_id] if chat.starts_with_bos else [], np.int32)
+    bos = np.array([chat.tokenizer.bos_token_id] if chat.starts_with_bos else [], np.int32)
+    prompt, ids = bos, bos[:0]
     for piece in itertools.chain(pieces, [np.array([end], np.int32)]):
         ids = np.concatenate([ids, piece])
-        while len(ids) > size:
-            yield ids[: size + 1]
-            ids = ids[size:]
-    if len(ids) > 1:
-        yield ids
+        if not len(prompt):  # without BOS, nothing predicts the first token
+            prompt, ids = ids[:1], ids[1:]
+        while len(ids) >= (targets := max(1, size + 1 - len(prompt))):
+            yield Episode(prompt, ids[:targets], finished=True)
+            prompt, ids = np.append(bos, ids[targets - 1]), ids[targets:]
+    if len(ids):
+        yield Episode(prompt, ids, finished=True)

@@ -13,7 +13,7 @@ from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import (
     for_teacher,
 )
-from opd_jax.data.documents import count_skipped, text_files_of, write_windows
+from opd_jax.data.documents import count_skipped, read_window, text_files_of, write_windows
 from opd_jax.data.messages import Message
 from opd_jax.data.rows import Row, version_of_file, version_of_rows
 from opd_jax.data.scan import PROBED_ROWS, Reader, Scan, sampling_flops_of
@@ -96,7 +96,7 @@ def _cut(episode: Episode, max_tokens: int) -> Episode:
 
 
 class Documents:
-    """Windows of raw text to imitate. Each starts from the last token of the one before."""
+    """Windows of raw text to imitate."""
 
     total_sampling_flops = 0
 
@@ -115,8 +115,7 @@ class Documents:
         return len(self.windows)
 
     def episodes(self, index: int) -> list[Episode]:
-        ids = np.frombuffer(self.windows[index], np.int32)
-        return [Episode(ids[:1], ids[1:], True)]
+        return [read_window(self.windows[index])]
 
     def sampling_flops(self, index: int) -> int:
         return 0

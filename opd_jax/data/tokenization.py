@@ -107,27 +107,3 @@ def _load_tokenizer(files: tuple[tuple[str, str], ...]) -> Any:
             return loader.from_pretrained(folder, trust_remote_code=False, split_special_tokens=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise UserError(f"its tokenizer cannot be loaded: {error}") from error
-
-
-def has_same_tokens(first: Tokenization, second: Tokenization) -> bool:
-    try:
-        check_same_tokens({"first": first, "second": second})
-    except UserError:
-        return False
-    return True
-
-
-def check_same_tokens(tokenizations: Mapping[str, Tokenization]) -> None:
-    """Every token must have one id in all the named models. Added tokens that only some have are fine."""
-    (first_name, first), *others = tokenizations.items()
-    for other_name, other in others:
-        ours, theirs = first.tokenizer.get_vocab(), other.tokenizer.get_vocab()
-        optional = first.tokenizer.get_added_vocab().keys() - theirs.keys()
-        optional |= other.tokenizer.get_added_vocab().keys() - ours.keys()
-        differing = [(index, token) for token, index in ours.items() ^ theirs.items() if token not in optional]
-        if differing:
-            _, token = min(differing)
-            raise UserError(
-                f"The tokenizers differ: the token {token!r} is {ours.get(token, 'missing')} in {first_name} and "
-                f"{theirs.get(token, 'missing')} in {other_name}. Choose models that share a tokenizer."
-            )

@@ -9,7 +9,7 @@ from opd_jax.checkpoints.compatibility import common_chat, own_chat, with_stops_
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.data.chat import Chat
-from opd_jax.data.tokenization import has_same_tokens
+from opd_jax.data.shared_tokens import reads_same_ids
 from opd_jax.errors import MeaninglessError, UserError
 from opd_jax.fingerprints import checksum
 from opd_jax.objectives.objective import Objective
@@ -61,7 +61,7 @@ def find_teachers(
     settings: config.Teacher,
 ) -> tuple[Chat, list[FoundTeacher]]:
     """The student's chat format, which depends on its teachers, and each of those."""
-    alike = [has_same_tokens(student.tokenization, model.tokenization) for model in models]
+    alike = [reads_same_ids(student.tokenization, model.tokenization) for model in models]
     others = [model for model, same in zip(models, alike, strict=True) if not same]
     chat = _students_chat(student, list(itertools.compress(models, alike)), others, chat_format)
 
