@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opd_jax.config import Reading, Source, Teacher
@@ -17,7 +17,7 @@ _REPLY_COLUMNS = ("completion", "response", "output")
 COMPLETION_COLUMNS = (*_REPLY_COLUMNS, "solution", "r1_solution_1", "answer")
 ANSWER_COLUMNS = ("final_answer", "answer", "answers", "ground_truth", "reward_model.ground_truth")
 TOOL_COLUMNS = ("tools", "functions")
-_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _INPUT_COLUMNS = ("input", "context", "passage")
 _THINKING_COLUMNS = ("reasoning_content", "reasoning", "thinking")
 # A prompt means something else without these, and there is no one way to write them into it.
@@ -25,7 +25,8 @@ _UNREADABLE_COLUMNS = (
     *("choices", "options", "documents", "contexts", "chat_template_kwargs"),
     *("image", "images", "audio", "audios", "video", "videos"),
 )
-_OTHER_COLUMNS = {"instruction", "history", *_SYSTEM_COLUMNS, *_INPUT_COLUMNS, *_UNREADABLE_COLUMNS}
+_OTHER_COLUMNS = {"instruction", "history", *SYSTEM_COLUMNS, *_INPUT_COLUMNS, *_UNREADABLE_COLUMNS}
+JOINED_COLUMNS = {*_OTHER_COLUMNS, *TOOL_COLUMNS}  # each joins the prompt or is refused, unless it is hidden
 _FEW_ROWS, _FEW_SHARE = 10, 0.05
 _QUOTED_CHARACTERS = 20  # shorter text may be found in a prompt by chance
 
@@ -58,11 +59,11 @@ class Conversation(NamedTuple):
 
 def source_rows(source: Source) -> Iterator[Row]:
     headings = [source.column] if source.column else [*PROMPT_COLUMNS, source.text_column or "text"]
-    headings += [*_SYSTEM_COLUMNS, *TOOL_COLUMNS]
+    headings += [*SYSTEM_COLUMNS, *TOOL_COLUMNS]
     return itertools.islice(read_rows(source.path, headings, source.subset, source.split), source.max_rows or None)
 
 
-def read_prompts(source: Source, hidden: str = "") -> list[Conversation]:
+def read_prompts(source: Source, hidden: Collection[str] = ()) -> list[Conversation]:
     """Conversations that end where the assistant is to speak. No row is left out."""
     conversations = (to_conversation(row, source, hidden=hidden) for row in source_rows(source))
     return [Conversation(conversation.prompt, conversation.row) for conversation in conversations]
@@ -89,10 +90,10 @@ def without_blanks(
         raise UserError(f"{dropped} of {kept + dropped} rows are empty, too many to drop. The first: {first_blank}")
 
 
-def to_conversation(row: Row, reading: Reading, completed: bool = False, hidden: str = "") -> Conversation:
+def to_conversation(row: Row, reading: Reading, completed: bool = False, hidden: Collection[str] = ()) -> Conversation:
     """With `completed`, a reply is taken from its own column unless the conversation holds one.
 
-    `hidden` names a column that only the teacher may see.
+    `hidden` names the columns that the student must not see.
     """
     column = _prompt_column(row, reading)
     value = row.get(column)
@@ -103,7 +104,7 @@ def to_conversation(row: Row, reading: Reading, completed: bool = False, hidden:
         row = row._replace(values=row.values | instances[0])
 
     messages = read_messages(value, "user", row, column)
-    taken = {name.lower() for name in (column, hidden, reading.completion_column, reading.answer_column)}
+    taken = {name.lower() for name in (column, *hidden, reading.completion_column, reading.answer_column)}
     others = row._replace(values={key: item for key, item in row.values.items() if key.strip().lower() not in taken})
     says_more = any(key.strip().lower() in _OTHER_COLUMNS for key in others.values)
     if says_more and not Conversation(messages, row).sampled:  # a sample's messages are all that its model saw
@@ -165,7 +166,7 @@ def _with_other_columns(messages: list[Message], row: Row, column: str, reading:
     history, start = _history(row), int(messages[0]["role"] == "system")
     if messages[start : start + len(history)] != history:
         messages = [*messages[:start], *history, *messages[start:]]
-    for name in _SYSTEM_COLUMNS:
+    for name in SYSTEM_COLUMNS:
         if is_blank(row.get(name)) or reading.system_prompt:
             continue
         text = text_of(row.get(name), row, name)

@@ -47,7 +47,7 @@ class Reader:
     reference: Callable[[Row, str], Any] | None = None  # a grader's
     grader_name: str = ""
     whole_rows: bool = False  # every column counts, as for an environment
-    hidden: str = ""  # a column that the student must not see, besides the teacher's
+    hidden: Sequence[str] = ()  # columns that the student must not see
     teacher_chat: Chat | None = None  # if the teacher has another tokenizer
 
     @property
@@ -69,7 +69,7 @@ class Reader:
         ]
 
     def read(self, row: Row, completed: bool) -> Conversation:
-        return to_conversation(row, self.settings, completed, hidden=self.hidden or self.teacher.context_column)
+        return to_conversation(row, self.settings, completed, self.hidden)
 
     def whole_episodes(self, row: Row) -> list[Episode]:
         item = self.read(row, self.imitates)

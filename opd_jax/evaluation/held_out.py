@@ -9,6 +9,7 @@ from opd_jax.checkpoints.usage import Usage, as_trained
 from opd_jax.config import Generation, Source, Teacher
 from opd_jax.data.chat import Chat
 from opd_jax.data.documents import holds_documents
+from opd_jax.data.hidden import hidden_columns
 from opd_jax.data.scan import Reader
 from opd_jax.data.sources import Conversations, Documents
 from opd_jax.errors import UserError
@@ -36,7 +37,7 @@ class HeldOutLoss:
         if holds_documents(source):
             self.rows = Documents(source, chat, context)
         else:
-            hidden = usage.get("teachers_column", "")
+            hidden = hidden_columns(usage.get("teachers_column", ""), settings.environment)
             self.rows = Conversations(Reader(source, Teacher(), chat, context, imitates=True, hidden=hidden))
         for what, count in self.rows.counts.items():
             if count and ("cut" in what or "long" in what):

@@ -7,6 +7,7 @@ from typing import Any
 from opd_jax.config import Inference
 from opd_jax.console import say
 from opd_jax.data.conversations import PROMPT_COLUMNS, Conversation, text_of, to_conversation
+from opd_jax.data.hidden import hidden_columns
 from opd_jax.data.rows import Row, read_rows
 from opd_jax.errors import UserError
 from opd_jax.evaluation.tasks import Task
@@ -31,7 +32,9 @@ def evaluate_responses(responses: str | Path, task: str, data: str | Path = "", 
         questions = [
             _question(item).removesuffix(problems.settings.prompt_suffix.rstrip()) for item in problems.problems
         ]
-        asked = [_question(to_conversation(row, Inference(column=row.column(*columns) or ""))) for row in rows]
+        hidden = hidden_columns("", settings.environment)
+        readings = (Inference(column=row.column(*columns) or "") for row in rows)
+        asked = [_question(to_conversation(*pair, hidden=hidden)) for pair in zip(rows, readings, strict=True)]
         rows = _in_order(rows, asked, [question.strip() for question in questions])
     head = {"responses": str(responses), "settings": problems.settings.model_dump()}
     return head | problems.result([_response(row) for row in rows])

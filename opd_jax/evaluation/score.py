@@ -17,6 +17,7 @@ from opd_jax.config import ChatFormat, Inference, Teacher
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, has_reply, to_conversation
+from opd_jax.data.hidden import hidden_columns
 from opd_jax.data.messages import Transcript, as_columns
 from opd_jax.data.transcripts import recorded_episode
 from opd_jax.errors import UserError
@@ -52,7 +53,8 @@ def scored_rows(
 ) -> Iterator[dict[str, Any]]:
     """On several hosts, each scores a part, and all get every row."""
     stored, theirs = resolve_for_inference(student, given), resolve_teacher(teacher, teacher_url, given)
-    options, hidden = as_trained(given, stored.usage), stored.usage.get("teachers_column", "")
+    options = as_trained(given, stored.usage)
+    hidden = hidden_columns(stored.usage.get("teachers_column", ""), options.environment)
     chat, (found,) = hosts.together(lambda: find_teachers(stored, [theirs], options.part(ChatFormat), Teacher()))
     local = [stored, found.stored] if found.stored else [stored]
 

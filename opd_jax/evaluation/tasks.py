@@ -10,6 +10,7 @@ from opd_jax.checkpoints.scores import measure_of
 from opd_jax.checkpoints.usage import Usage, as_trained, check_environment
 from opd_jax.config import Generation, Sampling, Source
 from opd_jax.data.conversations import read_prompts
+from opd_jax.data.hidden import hidden_columns
 from opd_jax.errors import UserError
 from opd_jax.evaluation.graders import Reply, find_grader
 from opd_jax.evaluation.statistics import mean_interval, mean_per_token, pass_at_k
@@ -60,9 +61,8 @@ class Task:
             defaults["prompt_suffix"] = recipe.prompt_suffix
         chosen = {key: getattr(settings, key) or value for key, value in defaults.items()}
         self.settings = settings.model_copy(update=chosen)
-        self.problems = read_prompts(
-            self.settings.part(Source, path=self.data), (usage or {}).get("teachers_column", "")
-        )
+        hidden = hidden_columns((usage or {}).get("teachers_column", ""), settings.environment)
+        self.problems = read_prompts(self.settings.part(Source, path=self.data), hidden)
         self.grader = find_grader(recipe.grader) if recipe.grader else None
         self.references = (
             [self.grader.reference(row, settings.answer_column) for _, row in self.problems] if self.grader else []

@@ -23,6 +23,7 @@ from opd_jax.data.conversations import (
     to_conversation,
     without_blanks,
 )
+from opd_jax.data.hidden import hidden_columns
 from opd_jax.data.messages import as_columns
 from opd_jax.data.rows import Row
 from opd_jax.data.transcripts import TOKENS_COLUMN, tokens_column
@@ -94,6 +95,7 @@ class Completions:
         clip, options = "max_new_tokens" not in options.model_fields_set, as_trained(options, self.stored.usage)
         check_environment(options, self.stored.usage)
         self.data, self.options = data, options
+        self.hidden = hidden_columns(self.stored.usage.get("teachers_column", ""), options.environment)
         self.counts: Counter[str] = Counter()
         self.chat = common_chat(self.stored, [], options.part(ChatFormat))
         self.generator = Generator(self.conversations(), self.chat, options, self.stored.architecture.context, clip)
@@ -110,8 +112,8 @@ class Completions:
         return checksum(map(_input_id, self.conversations())) if jax.process_count() > 1 else ""
 
     def conversations(self) -> Iterator[Conversation]:
-        rows, hidden = given_rows(self.data, self.options), self.stored.usage.get("teachers_column", "")
-        read = functools.partial(to_conversation, reading=self.options, hidden=hidden)
+        rows = given_rows(self.data, self.options)
+        read = functools.partial(to_conversation, reading=self.options, hidden=self.hidden)
         if not isinstance(self.data, str | Path):
             return map(read, rows)
         return (item for _, item in without_blanks(rows, read, str(self.data), self.counts))

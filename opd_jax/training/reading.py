@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from opd_jax.config import Config, Source
 from opd_jax.data.chat import Chat
 from opd_jax.data.documents import holds_documents
+from opd_jax.data.hidden import hidden_columns
 from opd_jax.data.scan import Reader
 from opd_jax.data.sources import Conversations, Documents
 from opd_jax.errors import UserError
@@ -40,6 +41,7 @@ def _open(
         reference=grader.reference if grader else None,
         grader_name=grader.name if grader else "",
         whole_rows=bool(config.environment.name and share),
+        hidden=hidden_columns(teacher.context_column, config.environment.name if share else ""),
         teacher_chat=found.chat if found and found.aligner else None,
     )
     return Conversations(reader)
