@@ -1,9 +1,11 @@
 """Environments as TRL's `environment_factory` takes them."""
 
 import asyncio
+import sqlite3
 import sys
 import threading
 import time
+from typing import Literal
 
 
 class Shop:
@@ -36,9 +38,11 @@ class Shop:
         """Fails.
 
         Args:
-            how: One of raise, exit and hang.
+            how: One of raise, exit and spin.
         """
-        {"raise": lambda: {}["no"], "exit": sys.exit, "hang": lambda: time.sleep(100)}[how]()
+        while how == "spin":
+            time.sleep(0.01)
+        {"raise": lambda: {}["no"], "exit": sys.exit}[how]()
 
     async def wait(self, seconds: int):
         """Sleeps.
@@ -73,3 +77,87 @@ class Lookup:
 
     def get_reward(self):
         return self.calls == 1
+
+
+class Printer:
+    def reset(self):
+        pass
+
+    def show(
+        self,
+        text: str = "",
+        copies: int = 1,
+        colours: list[str] | None = None,
+        size: tuple[int, int] | None = None,
+        side: Literal["front", "back"] = "front",
+        duplex: bool = False,
+        code: int | str = 0,
+    ) -> str:
+        """Returns the arguments that are not the defaults.
+
+        Args:
+            text: What to print.
+            copies: How often.
+            colours: Of the ink.
+            size: Of the paper.
+            side: Of the paper.
+            duplex: On both sides.
+            code: Of the job.
+        """
+        given = (text, copies, colours, size, side, duplex, code)
+        return repr([value for value, usual in zip(given, self.show.__defaults__, strict=True) if value != usual])
+
+
+class Ledger:
+    """Its database works only on the thread that made it. It blocks until the row's `gate()` opens."""
+
+    def reset(self, gate, hangs_in=""):
+        self.gate, self.hangs_in, self.database = gate(), hangs_in, sqlite3.connect(":memory:")
+        self.database.execute("create table entries (amount)")
+        if hangs_in == "reset":
+            self.gate.wait()
+
+    def get_reward(self):
+        if self.hangs_in == "get_reward":
+            self.gate.wait()
+        return self.database.execute("select total(amount) from entries").fetchone()[0]
+
+    async def add(self, amount: int):
+        """Adds an entry.
+
+        Args:
+            amount: How much.
+        """
+        await asyncio.sleep(0.01)
+        self.database.execute("insert into entries values (?)", [amount])
+
+    async def block(self):
+        """Blocks its event loop."""
+        self.gate.wait()
+
+    def nap(self, seconds: float):
+        """Sleeps, and then adds 100.
+
+        Args:
+            seconds: How long.
+        """
+        time.sleep(seconds)
+        self.database.execute("insert into entries values (100)")
+
+
+class Client:
+    """Its tool is answered by a task that `reset` started."""
+
+    async def reset(self, shared=None):
+        self.shared, self.requests = shared, asyncio.Queue()
+        self.server = asyncio.create_task(self._serve())
+
+    async def _serve(self):
+        while True:
+            (await self.requests.get()).set_result("pong")
+
+    async def ping(self) -> str:
+        """Asks the server."""
+        reply = self.shared() if self.shared else asyncio.get_running_loop().create_future()
+        self.requests.put_nowait(reply)
+        return await reply

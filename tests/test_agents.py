@@ -23,6 +23,7 @@ from opd_jax.data.tokenization import Tokenization
 from opd_jax.data.transcripts import recorded_episode, stretches, tokens_column
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.rollouts.sampler import Sampler
+from opd_jax.training.logs import introduce
 from opd_jax.training.setup import set_up
 
 SHOP = f"{Path(__file__).with_name('environments.py')}:Shop"
@@ -154,7 +155,7 @@ def test_an_unusual_tokenisation_survives_even_in_a_row(real):
         (lambda real: real.call("pay", sum=1), "unexpected keyword argument 'sum'"),
         (lambda real: real.call("fail", how="raise"), "KeyError: 'no'"),
         (lambda real: real.call("fail", how="exit"), "SystemExit"),
-        (lambda real: real.call("fail", how="hang"), "fail took over 0.5 s"),
+        (lambda real: real.call("fail", how="spin"), "fail took over 0.5 s"),
         (lambda real: real.call("wait", seconds=100), "wait took over 0.5 s"),
     ],
 )
@@ -306,6 +307,11 @@ def test_a_broken_environment_is_named(in_lookup, tmp_path, code, message):
     (tmp_path / "e.py").write_text(code)
     with pytest.raises(opd_jax.UserError, match=message):
         tiny.train("distill", tmp_path / "run", in_lookup | {"environment.name": f"{tmp_path}/e.py:E"})
+
+
+def test_the_first_prompt_is_shown_with_the_tools_and_the_text_of_reset(in_lookup, capsys):
+    introduce(set_up(opd_jax.load_config("distill", tiny.SMALL | in_lookup)), 0)
+    assert "The first prompt is 'find<|im_start|>uQ?<|im_end|><|im_start|>a'" in capsys.readouterr().err
 
 
 def test_a_template_without_tools_is_refused(distill, tmp_path):

@@ -15,15 +15,18 @@ from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.scores import measure_of
 from opd_jax.config import Config
 from opd_jax.console import console, progress_bar, say
+from opd_jax.data.conversations import Conversation, for_teacher
 from opd_jax.data.sources import Conversations
 from opd_jax.errors import UserError
 from opd_jax.evaluation.tasks import headline
 from opd_jax.files import copy_file, is_remote, make_folder, write_json
 from opd_jax.fingerprints import checksum
+from opd_jax.parallel import hosts
 from opd_jax.parallel.mesh import describe_mesh
 from opd_jax.training.setup import Setup
 
 _SHOWN_ANSWERS = 4
+_SHOWN_CHARACTERS = 2000
 
 
 def check_logging(config: Config) -> None:
@@ -41,13 +44,24 @@ def introduce(setup: Setup, start: int) -> None:
     for name, source in zip(config.sources, setup.sources, strict=True):
         say(f"{name}: " + ", ".join(f"{count:,} {what}" for what, count in source.counts.items() if count) + ".")
         if isinstance(source, Conversations):
-            ids, teacher_chat = source.prompts(0), source.reader.teacher_chat
-            ours, theirs = setup.models.chat.decode(ids[0]), (teacher_chat or setup.models.chat).decode(ids[1])
-            say(f"The first prompt is {ours!r:.2000}")
-            if theirs != ours:
-                say(f"The teacher sees {theirs!r:.2000}")
-            if teacher_chat:
-                say("The teacher has another tokenizer. Tokens are aligned on their bytes; see aligned_share.")
+            _show_first_prompt(setup, source)
+
+
+def _show_first_prompt(setup: Setup, source: Conversations) -> None:
+    chat, teacher_chat, agent = setup.models.chat, source.reader.teacher_chat, setup.agent
+    if agent and setup.config.batch.rollout_share:
+        start = Conversation(source.messages(0), source.row(0))
+        opening = hosts.on_leader(lambda: agent.opening(start))
+        ours, theirs = chat.render(opening), chat.render(for_teacher(setup.config.teacher, start.row, opening))
+        shown = None  # all, since the tools come first and may be long
+    else:
+        ids, shown = source.prompts(0), _SHOWN_CHARACTERS
+        ours, theirs = chat.decode(ids[0]), (teacher_chat or chat).decode(ids[1])
+    say(f"The first prompt is {repr(ours)[:shown]}")
+    if theirs != ours:
+        say(f"The teacher sees {repr(theirs)[:shown]}")
+    if teacher_chat:
+        say("The teacher has another tokenizer. Tokens are aligned on their bytes; see aligned_share.")
 
 
 class Logs:

@@ -1,6 +1,7 @@
 """Rollouts in an environment. Each is one sequence that only grows: sampled ids are never decoded and encoded again."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +15,10 @@ from opd_jax.data.messages import Message, Transcript, with_tools
 from opd_jax.errors import SharedError
 from opd_jax.models.model import Model
 from opd_jax.parallel import hosts
-from opd_jax.rollouts.agents.calls import CallFormat, MalformedCall
-from opd_jax.rollouts.agents.environment import Environment, Instance, error_text
+from opd_jax.rollouts.agents.calls import CallFormat, MalformedCall, call_id
+from opd_jax.rollouts.agents.environment import Environment, Instance, check_loops, error_text
 from opd_jax.rollouts.agents.threads import in_background, results_of
+from opd_jax.rollouts.agents.timeouts import Timeouts
 from opd_jax.rollouts.pauses import owns
 from opd_jax.rollouts.sampler import Sampler
 
@@ -28,8 +30,8 @@ class Agent:
 
     def __init__(self, settings: EnvironmentChoice, chat: Chat, context: int):
         self.environment, self.chat, self.context = Environment(settings), chat, context
-        self.tools = list(self.environment.tools.values())
-        self.format = CallFormat(chat, self.tools)
+        self.tools = [tool.schema for tool in self.environment.tools.values()]
+        self.format, self.timeouts = CallFormat(chat, self.environment.tools), Timeouts(settings.name)
         self.identity = self.environment.fingerprint, settings.model_dump()
         question = [{"role": "user", "content": "?"}]
         shown, bare = chat.prompts([with_tools(question, self.tools), question])
@@ -41,7 +43,7 @@ class Agent:
         """Every host passes all the `starts`, and gets all the episodes with their transcripts."""
         own = {index: Instance(self.environment, start.row) for index, start in enumerate(starts) if owns(index)}
         try:
-            added = _from_all_hosts(own, [instance.reset() for instance in own.values()])
+            added = _on_all_hosts(own, Instance.reset)
             openings = [self._opening(start.prompt, added[index]) for index, start in enumerate(starts)]
             prompts, limit = self.chat.prompts(openings), sampler.settings.max_new_tokens
             for start, prompt in zip(starts, prompts, strict=True):
@@ -56,10 +58,13 @@ class Agent:
                 return in_background(lambda: dialogues[index].answer(completion))
 
             episodes = sampler(model, prompts, step, numbers, on_stop)
-            rewards = _from_all_hosts(own, [instance.reward() for instance in own.values()])
+            hosts.together(lambda: check_loops(own.values()))
+            self.timeouts.count("tool calls", [late for instance in own.values() for late in instance.timed_out])
+            rewards = self._rewards(own)
         finally:
             for instance in own.values():
-                instance.close()
+                instance.worker.close()
+        self.timeouts.check_threads(own.values())
         ends = [(index, dialogue.end(episodes[index])) for index, dialogue in dialogues.items()]
         by_index = dict(pair for pairs in hosts.gather(ends) for pair in pairs)
         transcripts = [
@@ -70,12 +75,31 @@ class Agent:
             for episode, each in zip(episodes, transcripts, strict=True)
         ]
 
+    def opening(self, start: Conversation) -> list[Message]:
+        """What a rollout from `start` would begin with, by an instance that is made only to see that."""
+        instance = Instance(self.environment, start.row)
+        try:
+            return self._opening(start.prompt, instance.reset())
+        finally:
+            instance.worker.close()
+
+    def _rewards(self, own: dict[int, Instance]) -> dict[int, float | None]:
+        """One that does not come in time is the batch's lowest, and at most 0, so that hanging never pays."""
+        rewards = _on_all_hosts(own, Instance.reward)
+        if not self.environment.has_reward:
+            return rewards
+        self.timeouts.count("rewards", [rewards[index] is None for index in own])
+        lowest = min([0.0, *(reward for reward in rewards.values() if reward is not None)])
+        return {index: lowest if reward is None else reward for index, reward in rewards.items()}
+
     def _opening(self, prompt: list[Message], added: str) -> list[Message]:
         *earlier, last = prompt
         return with_tools([*earlier, last | {"content": last["content"] + added}], self.tools)
 
 
-def _from_all_hosts(own: dict[int, Instance], futures: list[Any]) -> dict[int, Any]:
+def _on_all_hosts(own: dict[int, Instance], method: Callable[[Instance], Any]) -> dict[int, Any]:
+    """Calls it on all instances at once, and gives every host all the results."""
+    futures = [in_background(functools.partial(method, instance)) for instance in own.values()]
     values = hosts.together(lambda: results_of(futures))
     return dict(pair for pairs in hosts.gather(list(zip(own, values, strict=True))) for pair in pairs)
 
@@ -93,14 +117,17 @@ class Dialogue:
         """At a stop token: the environment's tokens, or None if the rollout is over."""
         text, room = self._turn_text(completion, stopped=True), self.limit - len(completion)
         try:
-            message = self.agent.format.read(text)
+            message, fault = self.agent.format.read(text, self.calls), ""
             self.finished = "tool_calls" not in message
-        except MalformedCall:
-            message = {"role": "assistant", "content": text}
+        except MalformedCall as error:
+            message, fault = {"role": "assistant", "content": text}, f"The tool call is malformed: {error}."
         if self.finished or self.turns == self.agent.environment.settings.max_turns or not room:
             return None
 
-        results = [self._result(call["function"]) for call in message.get("tool_calls", [{"function": None}])]
+        results = [
+            self._result(call["id"], call["function"]["name"], *self.instance.use(**call["function"]))
+            for call in message.get("tool_calls", ())
+        ] or [self._result(call_id(self.calls), "", error_text(fault), failed=True)]
         if sum(len(result["content"]) for result in results) > _LONGEST_TOKEN * room:
             return None
         tokens = self.agent.format.results(results)
@@ -110,15 +137,16 @@ class Dialogue:
         self.before, self.start, self.turns = tokens, len(completion) + len(tokens), self.turns + 1
         return tokens
 
-    def _result(self, function: dict[str, Any] | None) -> Message:
-        if function is None:
-            name, text, failed = "", error_text("The tool call is malformed."), True
-        else:
-            name, (text, failed) = function["name"], self.instance.use(function["name"], function["arguments"])
+    def _result(self, identity: str, name: str, text: str, failed: bool) -> Message:
         self.calls += 1
         self.errors += failed
         name = name if name in self.agent.environment.tools else "unknown"
-        return {"role": "tool", "name": name, "content": text.encode(errors="replace").decode()}
+        return {
+            "role": "tool",
+            "name": name,
+            "tool_call_id": identity,
+            "content": text.encode(errors="replace").decode(),
+        }
 
     def end(self, episode: Episode) -> dict[str, Any]:
         """The last turn stays as it was written, with any call that had no answer."""

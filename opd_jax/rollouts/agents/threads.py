@@ -1,12 +1,14 @@
 """Threads for code that may never return. Unlike an executor's, they do not keep the process from ending."""
 
 import asyncio
+import ctypes
 import functools
 import inspect
-import queue
+import resource
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from opd_jax.parallel.signals import interruptible
@@ -14,28 +16,84 @@ from opd_jax.parallel.signals import interruptible
 Result = TypeVar("Result")
 
 
+class Stopped(BaseException):
+    """Raised inside a job whose time is up. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
 class Worker:
-    """Does one job after another."""
+    """Does one job after another on one thread, which has an event loop of its own once a job needs one."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, daemon=True).start()
+        self._lock = threading.Lock()
+        self._next: Future[Any] = Future()  # a chain of futures is a queue on which an event loop can wait too
+        self._runner, self._has_loop = asyncio.Runner(), False
+        self._running: Future[Any] | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self.thread = threading.Thread(target=self._work, args=[self._next], daemon=True)
+        self.thread.start()
 
     def submit(self, job: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
-        self._jobs.put((job, future))
+        with self._lock:
+            link, self._next = self._next, Future()
+            link.set_result((job, future, self._next))
         return future
 
     def close(self) -> None:
         """The thread ends after the jobs that it has."""
-        self._jobs.put(None)
+        with self._lock:
+            self._next.set_result(None)
 
-    def _work(self) -> None:
-        for job, future in iter(self._jobs.get, None):
-            try:
-                future.set_result(job())
-            except BaseException as error:  # even sys.exit
-                future.set_exception(error)
+    def awaited(self, value: Any) -> Any:
+        """Within a job: what an async method comes to, or a plain one's value."""
+        if not inspect.isawaitable(value):
+            return value
+        _allow_many_files()
+        loop, self._has_loop = self._runner.get_loop(), True
+        self._task = asyncio.ensure_future(value, loop=loop)
+        return loop.run_until_complete(self._task)
+
+    def stop(self, future: Future[Any]) -> None:
+        """Ends that job at its `await`, or at its next line of Python. A call that blocks must return first."""
+        with self._lock:
+            if self._running is not future:
+                return
+            if task := self._task:
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            if not task or asyncio.current_task(task.get_loop()):
+                thread = ctypes.c_ulong(self.thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Stopped))
+
+    def _work(self, link: Future[Any]) -> None:
+        with closing(self._runner):
+            while item := self._wait_for(link):
+                job, future, link = item
+                try:
+                    future.set_result(self._run(job, future))
+                except BaseException as error:  # even sys.exit
+                    future.set_exception(error)
+
+    def _wait_for(self, link: Future[Any]) -> Any:
+        if not self._has_loop:
+            return link.result()
+        loop = self._runner.get_loop()  # tasks that a job has started go on meanwhile
+        return loop.run_until_complete(asyncio.wrap_future(link, loop=loop))
+
+    def _run(self, job: Callable[[], Result], future: Future[Result]) -> Result:
+        try:
+            self._running, self._task = future, None
+            return job()
+        finally:
+            with self._lock:
+                self._running = None
+
+
+@functools.cache
+def _allow_many_files() -> None:
+    """Each event loop opens three, and a process often starts with a limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
 
 
 def in_background(job: Callable[[], Result]) -> Future[Result]:
@@ -48,29 +106,3 @@ def in_background(job: Callable[[], Result]) -> Future[Result]:
 def results_of(futures: Sequence[Future[Result]]) -> list[Result]:
     with interruptible():
         return [future.result() for future in futures]
-
-
-def awaited(value: Any, seconds: float | None = None) -> Any:
-    """What an async method comes to, or a plain one's value. All share a loop, as a client of theirs may require."""
-    if not inspect.isawaitable(value):
-        return value
-    with _LOOP_LOCK:
-        loop = _loop()
-    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(_without_exit(value), seconds), loop).result()
-
-
-async def _without_exit(value: Awaitable[Any]) -> Any:
-    try:
-        return await value
-    except SystemExit as error:  # it would stop the loop
-        raise RuntimeError(repr(error)) from error
-
-
-_LOOP_LOCK = threading.Lock()
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
