@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,10 +16,10 @@ from opd_jax.data.batch import Episode, Ids
 from opd_jax.data.cells import is_blank
 from opd_jax.data.controls import MARK, Guard, control_tokens, reader_of_marks
 from opd_jax.data.messages import Message, is_trained
+from opd_jax.data.prefix_space import without_prefix_space
 from opd_jax.data.template import (
     OPEN_THINKING,
     Template,
-    continuing,
     is_cut_mid_thought,
     with_fixed_date,
     without_fixed_date,
@@ -118,6 +119,10 @@ class Chat:
     def _reader_of_marks(self) -> Tokenizer:
         return reader_of_marks(self.tokenizer, self._controls | self._tags)
 
+    @functools.cached_property
+    def _reader_of_continuations(self) -> Tokenizer:
+        return Tokenizer.from_str(json.dumps(without_prefix_space(json.loads(self._reader_of_marks.to_str()))))
+
     def prompts(self, conversations: Sequence[Sequence[Message]]) -> list[Ids]:
         texts = [self.render_guarded(messages) for messages in conversations]
         return self.encode_all(texts) if texts else []
@@ -141,14 +146,24 @@ class Chat:
         if episode.transcript:
             return episode.transcript.messages[-1]["content"]
         opened = OPEN_THINKING.search(self.decode(episode.prompt[-8:]))
-        return (opened[0] if opened else "") + self.decode(episode.completion[: -1 if episode.finished else None])
+        text = self._decode_after(episode.prompt, episode.completion[: -1 if episode.finished else None])
+        return opened[0] + text if opened else text.removeprefix(self._template.space_before_reply)
+
+    def _decode_after(self, prompt: Ids, ids: Ids) -> str:
+        """SentencePiece drops a text's first space. Here it stays, unless encoding would put one there by itself."""
+        last = self.decode(prompt[-1:])
+        has_space = self.decode([*prompt[-1:], *ids[:1]]) == f"{last} {self.decode(ids[:1])}"
+        if has_space and not self.decode(self.encode(f"{last}a")).endswith(f"{last} a"):
+            return " " + self.decode(ids)
+        return self.decode(ids)
 
     def turn(self, messages: Sequence[Message], finished: bool = True, verbatim: bool = False) -> Episode:
         """The last message, an assistant's, as the completion of everything before it."""
         prompt_text, text, finished = self._turn_texts(messages, finished, verbatim)
         prompt, joined = self.encode_all([prompt_text, prompt_text + text])
-        token_spans_boundary = not np.array_equal(joined[: len(prompt)], prompt)
-        completion = self.encode(text) if token_spans_boundary else joined[len(prompt) :]
+        completion = joined[len(prompt) :]
+        if not np.array_equal(joined[: len(prompt)], prompt):  # a token spans the end of the prompt
+            completion = np.array(self._reader_of_continuations.encode(text, add_special_tokens=False).ids)
         if finished:
             stops = np.flatnonzero(np.isin(completion, self.stop_ids))
             completion = completion[: stops[-1] + 1] if len(stops) else np.append(completion, self.stop_ids[:1])
@@ -166,7 +181,7 @@ class Chat:
         text = self._guard_sample(written(reply)) if verbatim else written(guarded[-1])
         if not finished and is_blank(reply["content"]):  # all that there is may be reasoning_content
             text = text.removesuffix("\n</think>\n\n")
-        return prompt, continuing(prompt, text) + (self.end_of_turn if finished else ""), finished
+        return prompt, self._template.continuing(prompt, text) + (self.end_of_turn if finished else ""), finished
 
     def check(self, messages: Sequence[Message], finished: bool = True, verbatim: bool = False) -> None:
         """Refuses what `episodes` would for the template's sake, at less cost."""

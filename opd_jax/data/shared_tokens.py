@@ -8,7 +8,7 @@ from opd_jax.errors import UserError
 
 
 def reads_same_ids(student: Tokenization, teacher: Tokenization) -> bool:
-    """Whether the teacher has each of the student's tokens, at the same id. Padding is never read, so it may lack that."""
+    """Whether the teacher has each of the student's tokens at the same id, apart from a token for padding."""
     lacking = student.tokenizer.get_vocab().keys() - teacher.tokenizer.get_vocab().keys()
     padding = {student.tokenizer.pad_token} - {student.tokenizer.eos_token}
     return lacking <= padding and _first_difference(student, teacher) is None

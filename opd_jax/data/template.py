@@ -67,6 +67,10 @@ class Template:
         self.text, self.variables = text, variables
         self.exchange = self._apply([_QUESTION, {"role": "assistant", "content": "<the reply>"}], [], reply_due=False)
         self.end_of_turn = self.exchange.rpartition("<the reply>")[2]
+        # Mistral's templates write a space before each reply, which belongs to the reply's first token.
+        before_reply = self.exchange.rpartition("<the reply>")[0]
+        before_reply = before_reply.removeprefix(self._apply([_QUESTION], [], reply_due=True))
+        self.space_before_reply = before_reply if before_reply.isspace() else ""
         self._check_forms = functools.lru_cache(maxsize=1024)(self._check_shown)
 
     def render(self, messages: Sequence[Message], reply_due: bool = True) -> str:
@@ -82,6 +86,10 @@ class Template:
         whole = self._render(messages, reply_due=False)
         if whole.startswith(prompt) and _holds(whole[len(prompt) :], text):
             return whole[len(prompt) :]
+        # The template may rewrite what precedes a reply, as Mistral's drops the system message. So ask it without that.
+        bare = self._render([_QUESTION], reply_due=True)
+        if not whole.startswith(prompt) and prompt != bare and prompt.endswith(bare.rpartition("?")[2]):
+            return self.reply([_QUESTION, reply], bare)
 
         ending = self.end_of_turn
         if reply.get("tool_calls"):
@@ -93,7 +101,13 @@ class Template:
             ending = _NO_THINKING.sub("", whole[len(header) :])
         if OPEN_THINKING.search(prompt) and "</think>" not in text:
             text = "\n</think>\n\n" + text  # or the answer would be trained as thinking
-        return continuing(prompt, text) + ending
+        return self.continuing(prompt, text) + ending
+
+    def continuing(self, prompt: str, text: str) -> str:
+        """A reply's `text` as it follows `prompt`, which may already have opened its <think>."""
+        if OPEN_THINKING.search(prompt):
+            return _THINKING_START.sub("", text)
+        return text and self.space_before_reply + text.removeprefix(self.space_before_reply)
 
     def _render(self, messages: Sequence[Message], reply_due: bool) -> str:
         return self._apply([self._adapted(message) for message in messages], tools_of(messages), reply_due)
@@ -155,11 +169,6 @@ class Template:
         for number, field in enumerate(fields, 1):
             if f"field{number}x" not in text:
                 raise UserError(f"The chat template leaves out {field}. Choose another with chat.template.")
-
-
-def continuing(prompt: str, text: str) -> str:
-    """`text` without the <think> that the prompt has already written."""
-    return _THINKING_START.sub("", text) if OPEN_THINKING.search(prompt) else text
 
 
 def _form(message: Message) -> _Form:
