@@ -44,6 +44,16 @@ def averaged(tokens):
     return by_returns(tokens).mean()
 
 
+def whitened(tokens):
+    a = jax.lax.stop_gradient(tokens.teacher_returns)
+    return -tokens.ratio * (a - a.mean()) / a.std()
+
+
+def hardest_fifth(tokens):
+    losses = by_returns(tokens)
+    return losses, {"kept": losses > jnp.quantile(losses, 0.8)}
+
+
 def shadowing(tokens):
     return by_returns(tokens), {"reverse_kl": tokens.ratio}
 
@@ -106,6 +116,8 @@ def test_a_loss_may_branch_on_an_option(distill, mine):
         ({"loss.name": "reverse_kl", "loss.discount": 0.5, "batch.rollout_share": 0.5}, "needs the student's own"),
         ({"loss.name": "{}:wants_reward"}, "reads tokens.task_advantages"),
         ({"loss.name": "{}:averaged"}, "one number for each token"),
+        ({"loss.name": "{}:whitened"}, "mixes tokens"),
+        ({"loss.name": "{}:hardest_fifth"}, "mixes tokens: the metric kept"),
         ({"loss.name": "{}:shadowing"}, "a name that is taken"),
         ({"loss.name": "{}:branching", "loss.options.powr": 2}, "Its options: power"),
         ({"loss.name": "{}:chosen", "loss.discount": 0.5}, "loss.discount=0.5 means nothing"),

@@ -9,6 +9,7 @@ from opd_jax.config import Config
 from opd_jax.data.sources import Conversations, Documents
 from opd_jax.errors import UserError
 from opd_jax.evaluation.graders import Grader, find_grader
+from opd_jax.objectives.mixing import check_tokens_apart
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
 from opd_jax.parallel.offload import Offload
@@ -49,6 +50,8 @@ def set_up(config: Config) -> Setup:
     models = hosts.together(lambda: RunModels.find(config))
     teachers = models.teachers if objective.needs.teacher else [None] * len(config.sources)
     check_teachers(config, teachers)
+    if objective.loss.fingerprint:  # it is the user's own
+        check_tokens_apart(objective, models.chat.vocabulary.rows)
     agent = Agent(config.environment, models.chat, models.context) if config.environment.name else None
     if agent and config.reward_name == "environment" and not agent.environment.has_reward:
         raise UserError(f"{config.environment.name} has no get_reward(). Add one, or name another reward.name.")

@@ -1,0 +1,59 @@
+"""Refuses a loss that mixes tokens. A loss sees a chunk at a time, so its result would follow how they are packed."""
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from opd_jax.errors import UserError
+from opd_jax.objectives.objective import Objective
+from opd_jax.objectives.tokens import Given
+
+_TOKENS = 32
+
+
+def check_tokens_apart(objective: Objective, vocabulary_rows: int) -> None:
+    """Calls the loss on random tokens, all at once and in two halves."""
+    given = _random_given(objective, vocabulary_rows)
+    whole = _all_that_it_computes(objective, given)
+    for half in (np.s_[: _TOKENS // 2], np.s_[_TOKENS // 2 :]):
+        for name, found in _all_that_it_computes(objective, _rows(given, half)).items():
+            if not np.allclose(found, np.asarray(whole[name])[half], rtol=1e-3, atol=1e-5, equal_nan=True):
+                raise UserError(
+                    f"The loss {objective.name} mixes tokens: {name} at one token changes with the others, as after "
+                    "a mean, a sort or a cumulative sum. It sees only a chunk of unrelated tokens at a time, so its "
+                    "result would depend on batch.micro_tokens. docs/extending.md lists the sums that it may take."
+                )
+
+
+def _rows(given: Given, rows: slice) -> Given:
+    return jax.tree.map(lambda values: values[rows], given)
+
+
+@jax.jit
+def _all_that_it_computes(objective: Objective, given: Given) -> dict[str, Array]:
+    def total(student: Array) -> tuple[Array, dict[str, Array]]:
+        losses, metrics = objective(given._replace(student=student))
+        found = {f"the metric {name}": values for name, values in metrics.items()} | {"its value": losses}
+        return losses.sum().astype(float), found
+
+    gradient, found = jax.grad(total, has_aux=True)(given.student)
+    summed = {f"what it sums ({number})": values for number, values in enumerate(objective.to_sum(given), 1)}
+    return found | summed | {"its gradient": gradient}
+
+
+def _random_given(objective: Objective, vocabulary_rows: int) -> Given:
+    """From flat to sharp distributions, so that a loss that branches on them takes each branch."""
+    random = np.random.default_rng(0)
+
+    def numbers() -> np.ndarray:
+        return random.standard_normal(_TOKENS, np.float32)
+
+    def distributions() -> np.ndarray:
+        logits = random.standard_normal((_TOKENS, vocabulary_rows), np.float32) * np.exp(1 + numbers())[:, None]
+        return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+
+    student, teacher = distributions(), distributions()
+    targets = np.argmax(student + random.gumbel(size=student.shape), axis=-1)
+    sampler = student[np.arange(_TOKENS), targets] + numbers() / 4
+    given = Given(student, targets, teacher, sampler, numbers() if objective.rewarded else None)  # type: ignore[arg-type]
+    return given._replace(futures=tuple(numbers() for _ in jax.eval_shape(objective.to_sum, given)))  # type: ignore[misc]
