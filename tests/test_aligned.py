@@ -16,11 +16,10 @@ from test_processes import launch, statuses, training  # noqa: F401
 import opd_jax
 from opd_jax.checkpoints.run import Run
 from opd_jax.errors import UserError
-from opd_jax.objectives.divergences import kl
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
-from opd_jax.teachers.aligned import AlignedScores, AlignedTeacher
+from opd_jax.teachers.aligned import AlignedScores, AlignedTeacher, Positions, Tables
 from opd_jax.teachers.alignment import Aligner
 from opd_jax.teachers.interface import Softmax
 
@@ -134,40 +133,64 @@ def test_training_equals_a_plain_computation_also_where_the_teacher_needs_longer
     expected = reference_kl(folders, [first, "[Q]>"], replies[0])
     expected += reference_kl(folders, [second, f"[Q][{replies[0]}][R]>"], replies[1])
     known = [value for value in expected if value is not None]
-    assert metrics["loss"] == pytest.approx(sum(known) / len(expected), rel=1e-4)
+    assert metrics["loss"] - metrics["escape_penalty"] == pytest.approx(sum(known) / len(expected), rel=1e-4)
     assert metrics["reverse_kl"] == pytest.approx(np.mean(known), rel=1e-4)
     assert metrics["aligned_share"] == pytest.approx(len(known) / len(expected))
 
 
 @pytest.mark.parametrize("name", ["reverse_kl", "forward_kl", "jsd", "sampled_reverse_kl"])
-def test_the_student_gains_nothing_by_moving_mass_off_the_shared_tokens(name):
-    """Each model has two tokens of its own, and the teacher likes its own."""
+def test_moving_mass_off_the_shared_tokens_gains_nothing_and_is_paid_for(name):
+    """Each model has two tokens of its own, and the teacher likes its own. It begins the student's with its token 3."""
     vocabulary, shared = Vocabulary(6, 6, (0,)), jnp.array([0, 2, 1, 3, -1, -1])
     teacher, start = jnp.array([0.3, -1.0, 0.5, 0.0, 2.0, 1.0]), jnp.array([1.0, 0.2, -0.4, 0.6, -2.0, -3.0])
-    scores = AlignedScores(None, teacher[:, None], shared, vocabulary)
-    chunk, softmax, objective = (
-        (jnp.ones((4, 1)), jnp.ones(4, bool)),
-        Softmax("float32", vocabulary, 1.0),
-        Objective.of(name),
-    )
+    scores = AlignedScores(None, None, Tables(shared, shared.at[4:].set(3), jnp.arange(6)), vocabulary)
+    chunk = jnp.tile(teacher, (4, 1)), Positions(jnp.ones(4, bool), jnp.ones(4, bool), jnp.zeros((4, 2, 2), int))
+    softmax, objective = Softmax("float32", vocabulary, 1.0), Objective.of(name)
 
     def expected_loss(logits):
-        """Over the shared tokens that the student could draw. The others carry no loss."""
+        """Over the shared tokens that the student could draw; and the penalty."""
         student = jnp.tile(jax.nn.log_softmax(logits), (4, 1))
         drawn = jax.lax.stop_gradient(student[0, :4])
-        losses, _ = objective(scores.beside(Given(student, jnp.arange(4), None, drawn), chunk, softmax))
-        return jax.nn.softmax(drawn) @ losses
+        given = scores.beside(Given(student, jnp.arange(4), None, drawn), chunk, softmax)
+        return jnp.stack([jax.nn.softmax(drawn) @ objective(given)[0], given.escape_penalty[0]])
 
-    def bucketed(logits):
-        return jnp.append(jax.nn.log_softmax(logits)[:4], jax.nn.logsumexp(jax.nn.log_softmax(logits)[4:]))
+    moved, evaluate = (
+        start.at[4].add(4.0),
+        jax.jit(lambda logits: (expected_loss(logits), jax.jacrev(expected_loss)(logits))),
+    )
+    (before, gradient), (after, moved_gradient) = evaluate(start), evaluate(moved)
+    p, bound = np.exp(log_softmax(moved)[4]), np.exp(log_softmax(teacher)[3])
+    assert before[1] == 0
+    assert after.tolist() == pytest.approx([float(before[0]), p * np.log(p / bound) - p + bound], abs=1e-5)
+    np.testing.assert_allclose(np.append(gradient[0, 4:], moved_gradient[0, 4:]), 0, atol=1e-6)
+    assert np.abs(gradient[0, :4]).max() > 0.01
+    assert moved_gradient[1, 4] > 0.1
 
-    moved, evaluate = start.at[4].add(4.0), jax.jit(jax.value_and_grad(expected_loss))
-    (loss, gradient), (moved_loss, moved_gradient) = evaluate(start), evaluate(moved)
-    assert float(moved_loss) == pytest.approx(float(loss), abs=1e-5)
-    np.testing.assert_allclose(np.append(gradient[4:], moved_gradient[4:]), 0, atol=1e-6)
-    assert np.abs(gradient[:4]).max() > 0.01
-    theirs = bucketed(teacher)[jnp.array([0, 2, 1, 3, 4])]
-    assert kl(bucketed(moved), theirs) < kl(bucketed(start), theirs) - 1  # one bucket would pay for it
+
+def test_the_penalty_equals_a_plain_computation(folders, tmp_path):
+    """The student is sure of its own token ab, and of d, which the teacher reads only within cd."""
+    ours, theirs = (tiny.chat_of(folders[name]) for name in ("ab", "cd"))
+    (a, c, d), (pair,) = (ours.encode(letter)[0] for letter in "acd"), ours.encode("ab")
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "completion": "xcd"}])
+    settings = {"student.model": folders["ab"], "teacher.model": folders["cd"], "data.path": data}
+    stepper = tiny.Stepper("distill", settings | {"batch.rollout_share": 0, "batch.prompts": 1})
+    weights = dict(stepper.state.student.weights)
+    prompt, reply = ours.prompts([tiny.conversation("Q")])[0], [*ours.encode("xcd"), 0]
+    table = weights["embed_tokens.weight"]
+    for token, position in ((pair, 0), (d, 2)):  # it outdoes the likeliest token there
+        likeliest = plain.logprobs(weights, prompt, reply)[position].argmax()
+        weights["embed_tokens.weight"] = weights["embed_tokens.weight"].at[token].set(2 * table[likeliest])
+    p = np.exp(plain.logprobs(weights, prompt, reply))
+    q = np.exp(plain.logprobs(tiny.weights_of(folders["cd"]), theirs.encode("[Q]>"), [*theirs.encode("xcd"), 0]))
+    on_pair = [
+        max(x, b) * np.log(max(x, b) / b) - max(x, b) + b for x, b in zip(p[[0, 1, 3], pair], q[:, a], strict=True)
+    ]
+    inside = max(0, np.log(p[2, d] * (q[1, c] + q[1, pair]) / q[1, pair])) ** 2 / 2
+    assert min(on_pair[0], inside) > 0.01
+    stepper.state = stepper.state._replace(student=stepper.state.student.with_weights(weights))
+    metrics, _ = stepper(1)
+    assert metrics["escape_penalty"] == pytest.approx((sum(on_pair) + inside) / 4, rel=1e-3)
+    assert metrics["loss"] == pytest.approx(metrics["reverse_kl"] * 3 / 4 + metrics["escape_penalty"], rel=1e-4)
 
 
 @pytest.mark.parametrize(

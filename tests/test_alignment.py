@@ -88,7 +88,9 @@ def align(student, teacher, reply, prompts=("Hi", "Hi"), context=4096):
     aligner = Aligner(student, teacher, context)
     ids = student.encode(reply).tolist() if isinstance(reply, str) else reply
     completion = np.array([*ids, student.stop_ids[0]])
-    theirs, places = aligner(Episode(student.encode(prompts[0]), completion, True, None, teacher.encode(prompts[1])))
+    theirs, places, *_ = aligner(
+        Episode(student.encode(prompts[0]), completion, True, None, teacher.encode(prompts[1]))
+    )
     found = [None if place == NONE else aligner.theirs.table[theirs.completion[place]] for place in places]
     pairs = [(aligner.ours.table[token], piece) for token, piece in zip(completion, found, strict=True)]
     return pairs, spell(aligner.theirs, [*theirs.prompt, *theirs.completion])
@@ -103,7 +105,7 @@ def check_random_texts(student, teacher, count, lossless=True):
         if number % 5 == 0:  # a student may sample anything
             ids[3:3] = [draw.randrange(200, student.size - 30) for _ in range(3)]
         episode = Episode(np.array([9]), np.array([*ids, student.stop_ids[0]]), True, None, np.array([9]))
-        theirs, places = aligner(episode)
+        theirs, places, *_ = aligner(episode)
         data, read = spell(aligner.ours, ids), theirs.completion[:-1].tolist()
         starts = list(accumulate((len(aligner.ours.table[token]) for token in ids), initial=0))
         assert places[-1] == len(read) and not set(read) & set(teacher.stop_ids)

@@ -1,7 +1,9 @@
 """A teacher behind a server, against the same teacher on the student's devices."""
 
+import itertools
 import json
 import shutil
+import signal
 import threading
 import time
 from dataclasses import replace
@@ -11,7 +13,7 @@ import plain
 import pytest
 import tiny
 from servers import StandIn
-from test_processes import launch, statuses, training  # noqa: F401
+from test_processes import launch, statuses, training, wait_for  # noqa: F401
 
 import opd_jax
 from opd_jax import config
@@ -23,6 +25,7 @@ from opd_jax.objectives.objective import Objective, Supply
 from opd_jax.rollouts.engine import Engine
 from opd_jax.teachers import servers
 from opd_jax.teachers.compare import compare
+from opd_jax.teachers.probes import Probe
 from opd_jax.teachers.served import ServedTeacher
 
 both = pytest.mark.parametrize("kind", ["vllm", "sglang"])
@@ -49,8 +52,8 @@ def chat(student, teacher):
     return tiny.chat_of(student, teacher)
 
 
-def connect(server, chat, **settings):
-    return servers.connect(server.url, "", chat, config.Teacher(**settings))
+def connect(server, chat, name="", **settings):
+    return Probe(servers.connect(server.url, name, chat.vocabulary, config.Teacher(**settings)), chat)
 
 
 def assert_same_steps(settings, served, steps=2):
@@ -156,7 +159,7 @@ def test_requests_run_together_and_while_others_are_sampled(serve, distill, monk
 )
 def test_a_wrong_reply_is_an_error(serve, chat, kind, part, fault, message):
     server = serve(kind)
-    client = connect(server, chat, retries=2)
+    client = connect(server, chat, retries=2).server
     setattr(server, part, fault)
     with pytest.raises(UserError, match=message):
         client.entries([1, 2, 3, 4, 5, 6], 2)
@@ -165,8 +168,8 @@ def test_a_wrong_reply_is_an_error(serve, chat, kind, part, fault, message):
 
 def test_a_slow_reply_is_asked_for_again(serve, chat):
     server = serve()
-    expected, slow = connect(server, chat).entries([1, 2, 3], 1), threading.Event()
-    client, number = connect(server, chat, timeout=0.3), next(server.numbers) + 1
+    expected, slow = connect(server, chat).server.entries([1, 2, 3], 1), threading.Event()
+    client, number = connect(server, chat, timeout=0.3).server, next(server.numbers) + 1
     server.fault = lambda each: each == number and slow.wait(20) and "drop"
     assert client.entries([1, 2, 3], 1) == expected
     assert next(server.numbers) == number + 2
@@ -177,12 +180,69 @@ def test_a_slow_reply_is_asked_for_again(serve, chat):
 def test_the_server_is_checked_at_the_start(serve, chat, tmp_path, kind):
     with pytest.raises(UserError, match="has another tokenizer"):
         connect(serve(kind, tiny.write_model(tmp_path / "swapped", tokenizer={"swap": "ae"})), chat)
-    with pytest.raises(UserError, match="has a context of 400 tokens, and needs 400 and one to spare"):
-        connect(serve(kind, context=400), chat).check_room(400, 0)
-    server = serve(kind)
-    server.tamper = lambda number, rows: rows - number % 2
+    server, replica, chosen = serve(kind), threading.local(), itertools.cycle([0, 0, 1])
+
+    def by_connection(number, rows):
+        replica.shift = getattr(replica, "shift", None) or [next(chosen)]
+        return rows - replica.shift[0]
+
+    server.tamper = by_connection
     with pytest.raises(UserError, match="does not repeat its own scores"):
         connect(server, chat)
+
+
+@pytest.mark.parametrize(("kind", "cache", "most"), [("vllm", 400, 399), ("sglang", 400, 393), ("sglang", 300, 293)])
+def test_the_servers_limit_is_known_at_the_start(serve, chat, kind, cache, most):
+    server = serve(kind, context=400)
+    server.cache, client = cache, connect(server, chat).server
+    client.check_room(most, 0)
+    with pytest.raises(UserError, match="Lower max_new_tokens"):
+        client.check_room(most + 1, 0)
+
+
+@both
+def test_a_served_adapter_teaches_and_not_its_base(serve, chat, student, kind):
+    server, ids = serve(kind, context=400), [5, 6, 7, 8]
+    server.adapters["tuned"] = tiny.weights_of(student)
+    client = connect(server, chat, "tuned").server
+    expected = plain.logprobs(server.adapters["tuned"], ids[:3], ids[3:])[0, 8]
+    assert client.entries(ids, 3)[0][8] == pytest.approx(float(expected), abs=1e-5)
+    assert client.context < 400
+
+
+@pytest.mark.parametrize("is_wrong", [lambda length: 20 < length < 30, lambda length: length > 200])
+def test_a_server_that_is_wrong_at_some_lengths_is_refused(serve, chat, is_wrong):
+    server = serve()
+    server.tamper = lambda number, rows: rows - is_wrong(len(rows))
+    with pytest.raises(UserError, match="scores the same tokens otherwise"):
+        connect(server, chat).check_lengths(300)
+
+
+@pytest.mark.parametrize("change", ["weights", "name", "lengths"])
+def test_a_server_that_changes_stops_the_run_before_an_update(serve, distill, student, change):
+    server = serve("sglang")
+    stepper = tiny.Stepper("distill", distill | {"teacher.url": server.url})
+    if change == "weights":
+        server.weights = tiny.weights_of(student)
+    elif change == "name":
+        server.name = "another"
+    else:
+        server.tamper = lambda number, rows: rows - len(rows) * (len(rows) < 100) / 2
+    with pytest.raises(UserError, match=r"no longer|scores the same tokens otherwise"):
+        stepper(1)
+    assert not stepper.state.consumed
+
+
+@pytest.mark.slow
+def test_a_run_with_a_stalled_teacher_exits_on_sigterm(serve, distill, launch, tmp_path):  # noqa: F811
+    server, run, stalled, released = serve(), Run(tmp_path / "run"), threading.Event(), threading.Event()
+    server.fault = lambda number: run.exists and run.metrics() and (stalled.set() or released.wait(900)) and "drop"
+    processes = launch(*training(run.path, distill | {"teacher.url": server.url}))
+    wait_for(stalled.is_set, processes)
+    processes[0].send_signal(signal.SIGTERM)
+    assert processes[0].wait(60) == 128 + signal.SIGTERM
+    assert run.last_step == 1
+    released.set()
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ class Given(NamedTuple):
     listed: Listed | None = None  # in place of `teacher`
     scored: Bool[Array, "*tokens"] | None = None  # if the teacher cannot score every position
     shared_mass: PerToken | None = None  # the student's on the tokens that `student` was renormalised over
+    escape_penalty: PerToken | None = None  # for the student's probability of what the teacher cannot score
 
     @property
     def penalty(self) -> PerToken:

@@ -1,7 +1,7 @@
 """A teacher's work on the host, done in threads while the devices are still sampling."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Executor, Future, wait
 from typing import Generic, TypeVar
 
 from opd_jax.data.batch import Episode
@@ -13,8 +13,8 @@ Result = TypeVar("Result")
 class Ahead(Generic[Result]):
     """Keeps the results of one step."""
 
-    def __init__(self, work: Callable[[Episode], Result], threads: int):
-        self._work, self._pool = work, ThreadPoolExecutor(threads)
+    def __init__(self, work: Callable[[Episode], Result], pool: Executor):
+        self._work, self._pool = work, pool
         self._started: dict[tuple[bytes, ...], Future[Result]] = {}
         self._step = 0
 

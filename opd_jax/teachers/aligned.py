@@ -1,11 +1,13 @@
 """A local teacher with another tokenizer. It reads its own tokens, and is compared on those that both models have.
 
-Both distributions are renormalised over the shared tokens, so no loss changes with the student's mass on the rest.
-With the rest as one bucket, the student would gain by putting as much there as the teacher does, on any token at all.
+Both distributions are renormalised over the shared tokens. With the rest as one bucket, the student would gain by
+putting as much there as the teacher does, on any token at all. escape.py holds down what is left out.
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,51 +29,77 @@ from opd_jax.parallel import hosts
 from opd_jax.parallel.devices import round_up, tiles
 from opd_jax.parallel.mesh import constrain, on_mesh
 from opd_jax.parallel.parts import shard_rows
+from opd_jax.teachers import escape
 from opd_jax.teachers.ahead import Ahead
 from opd_jax.teachers.alignment import NONE, Aligned, Aligner
 from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
 
-Chunk = tuple[Logits, Bool[Array, " tokens"]]
 _THREADS = 4  # the tokenizers library works outside Python's lock
+
+
+class Positions(NamedTuple):
+    """How each of the student's positions meets the teacher's tokens."""
+
+    aligned: Bool[Any, "*tokens"]
+    scored: Bool[Any, "*tokens"]  # aligned; and with a shared target, if the loss reads that
+    ranges: Int[Any, "*tokens 2 2"]  # see `Aligned.ranges`
+
+
+class Tables(NamedTuple):
+    """See `Aligner` and `Spelling`."""
+
+    shared: Int[Any, " student_vocab"]
+    first_tokens: Int[Any, " student_vocab"]
+    ranks: Int[Any, " teacher_vocab"]
+
+
+Chunk = tuple[Logits, Positions]
 
 
 @struct.dataclass
 class AlignedScores:
-    per_position: tuple[Hidden, Bool[Array, "rows length"]]  # at the student's columns; and which of them are scored
+    per_position: tuple[Hidden, Positions]  # at the student's columns
     head: Shaped[Array, "vocab width"]
-    shared: Int[Array, " student_vocab"]  # see `Aligner.shared`
+    tables: Tables
     vocabulary: Vocabulary = struct.field(pytree_node=False)  # the teacher's
 
-    def through_head(self, chunk: tuple[Float[Array, "tokens width"], Array], softmax: Softmax) -> Chunk:
-        hidden, scored = chunk
-        return softmax.logits(hidden, self.head), scored
+    def through_head(self, chunk: tuple[Float[Array, "tokens width"], Positions], softmax: Softmax) -> Chunk:
+        hidden, positions = chunk
+        return softmax.logits(hidden, self.head), positions
 
     def beside(self, student: Given, chunk: Chunk, softmax: Softmax) -> Given:
-        logits, scored = chunk
-        theirs = jnp.take(self.vocabulary.logprobs(logits, softmax.temperature, merge_stops=True), self.shared, axis=-1)
+        (logits, positions), (shared, first_tokens, ranks) = chunk, self.tables
+        whole = self.vocabulary.logprobs(logits, softmax.temperature, merge_stops=True)
+        theirs = jnp.take(whole, first_tokens, axis=-1)
         ours, our_mass = self._on_shared(student.student)
-        sampler, lacking = student.sampler_logprobs, jnp.take(self.shared, student.targets) == NONE
+        sampler, lacking = student.sampler_logprobs, jnp.take(shared, student.targets) == NONE
         return student._replace(
             student=ours,
             teacher=self._on_shared(theirs)[0],
             # No loss that reads a token which the teacher lacks is kept, but it must be finite.
             targets=jnp.where(lacking, softmax.vocabulary.stop_ids[0], student.targets),
             sampler_logprobs=None if sampler is None else sampler - jax.lax.stop_gradient(our_mass),
-            scored=scored,
+            scored=positions.scored,
             shared_mass=jnp.exp(our_mass),
+            escape_penalty=jnp.where(
+                positions.aligned,
+                escape.on_unshared_tokens(student.student, theirs, shared != NONE),
+                escape.inside_a_teacher_token(pick(student.student, student.targets), whole, ranks, positions.ranges),
+            ),
         )
 
     def shown(self, targets: Int[Array, " tokens"], chunk: Chunk, softmax: Softmax) -> Shown:
         """In the teacher's whole distribution, and with its own ids."""
-        logits, scored = chunk
+        logits, positions = chunk
         theirs = softmax._replace(vocabulary=self.vocabulary)
-        tokens = jnp.take(self.shared, softmax.vocabulary.merged_ids(targets))
-        of_targets = jnp.where(scored & (tokens != NONE), pick(theirs(logits, merge_stops=True), tokens), jnp.nan)
+        tokens = jnp.take(self.tables.shared, softmax.vocabulary.merged_ids(targets))
+        known = positions.scored & (tokens != NONE)
+        of_targets = jnp.where(known, pick(theirs(logits, merge_stops=True), tokens), jnp.nan)
         return Shown(of_targets, *top_k(theirs(logits), ALTERNATIVES))
 
     def _on_shared(self, logprobs: LogProbs) -> tuple[LogProbs, Float[Array, " tokens"]]:
         """Renormalised; and the log of the mass that was there."""
-        logprobs = jnp.where(self.shared == NONE, IMPOSSIBLE, logprobs)
+        logprobs = jnp.where(self.tables.shared == NONE, IMPOSSIBLE, logprobs)
         mass = jax.nn.logsumexp(logprobs, axis=-1)
         return logprobs - mass[:, None], mass
 
@@ -80,9 +108,12 @@ class AlignedTeacher:
     def __init__(self, model: Model, aligner: Aligner, reads_targets: bool):
         """With `reads_targets` the loss is about the token which stands at a position, so that must be shared too."""
         self.model, self.aligner, self.reads_targets = model, aligner, reads_targets
-        self._alignments = Ahead(aligner, _THREADS)
-        self._shared = jax.make_array_from_process_local_data(
-            NamedSharding(model.mesh, PartitionSpec()), aligner.shared
+        self._alignments = Ahead(aligner, ThreadPoolExecutor(_THREADS))
+        ranks = np.pad(
+            aligner.theirs.ranks, (0, aligner.vocabulary.rows - aligner.vocabulary.size), constant_values=NONE
+        )
+        self._tables = jax.make_array_from_process_local_data(
+            NamedSharding(model.mesh, PartitionSpec()), Tables(aligner.shared, aligner.first_tokens, ranks)
         )
 
     def expect(self, episode: Episode, step: int) -> None:
@@ -96,22 +127,26 @@ class AlignedTeacher:
         widths = np.max(hosts.gather([int((inputs.segments >= 0).sum(1).max()) for inputs, _ in rows]), axis=0)
         for batch, (inputs, columns), used in zip(batches, rows, widths.tolist(), strict=True):
             inputs = _resized(inputs, used, columns.shape[1])
-            scored = batch.on_host.mask & (columns != NONE)
-            if self.reads_targets:
-                scored &= self.aligner.is_shared(batch.on_host.targets)
-            inputs, columns, on_devices = shard_rows((inputs, columns, scored), self.model.mesh)
-            per_position = _score(self.model, inputs, columns), on_devices
-            yield batch, AlignedScores(per_position, self.model.head, self._shared, self.aligner.vocabulary)
+            positions = self._positions(batch.on_host, alignments)
+            inputs, columns, positions = shard_rows((inputs, columns, positions), self.model.mesh)
+            per_position = _score(self.model, inputs, columns), positions
+            yield batch, AlignedScores(per_position, self.model.head, self._tables, self.aligner.vocabulary)
 
     def flops(self, episodes: Sequence[Episode]) -> int:
         return flops(self.model, Work.of(self._alignments.result(episode).episode for episode in episodes))
+
+    def _positions(self, batch: Batch, alignments: list[Aligned]) -> Positions:
+        empty = np.zeros(0, bool), np.zeros((0, 2, 2), np.int32)
+        aligned, ranges = spread(batch, [(each.places != NONE, each.ranges) for each in alignments], empty)
+        scored = aligned & self.aligner.is_shared(batch.targets) if self.reads_targets else aligned
+        return Positions(aligned, scored, ranges)
 
     def _rows(self, batch: Batch, alignments: list[Aligned]) -> tuple[Inputs, Int[np.ndarray, "rows length"]]:
         """The same episodes in each row, in the teacher's tokens; and its column for each of the student's."""
         length = batch.mask.shape[1]
         members = [np.unique(row[row >= 0]).tolist() for row in batch.episodes]
         ample = max(length, *(sum(alignments[index].episode.columns for index in row) for row in members))
-        packed, columns = [], [each.places for each in alignments]
+        packed, columns = [], [each.within for each in alignments]
         for row in members:
             episodes = [alignments[index].episode for index in row]
             (theirs,) = pack(episodes, 1, ample, layout=layout_for([self.model])) or [empty_batch(1, ample)]

@@ -5,6 +5,7 @@ teacher   The  _egg  s  _cost  _123      <stop>
 aligned   yes  yes      yes    yes no no yes
 """
 
+import bisect
 import itertools
 import re
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from jaxtyping import Int
 
 from opd_jax.data.batch import Episode, Ids
 from opd_jax.data.chat import Chat
-from opd_jax.teachers.spelling import Spelling
+from opd_jax.teachers.spelling import ELSEWHERE, Spelling
 
 NONE = -1
 _OPEN_THINKING = re.compile(rb"<think>\s*\Z")
@@ -25,6 +26,9 @@ _TAIL = 8  # tokens of a prompt, in which to look for that
 class Aligned(NamedTuple):
     episode: Episode  # the teacher's prompt, and its own tokens for the reply, then its stop token
     places: Int[np.ndarray, " tokens"]  # for each of the student's tokens, the teacher's that starts with it, or NONE
+    within: Int[np.ndarray, " tokens"]  # the teacher's token in which it starts, or NONE
+    # If it starts inside that one: the teacher's tokens that begin with the bytes before it, and with its own too.
+    ranges: Int[np.ndarray, "tokens 2 2"]
 
 
 class Aligner:
@@ -40,6 +44,12 @@ class Aligner:
         self.shared[np.isin(self.shared, teacher.stop_ids)] = NONE
         self.shared[list(student.stop_ids)] = NONE
         self.shared[student.stop_ids[0]] = teacher.stop_ids[0]
+        # The same, with an unshared token standing for the first of the teacher's tokens that spell it.
+        self.first_tokens, unshared = self.shared.copy(), np.flatnonzero(self.shared[: student.size] == NONE)
+        for token, first in zip(
+            unshared, self.theirs.first_tokens([self.ours.table[t] for t in unshared]), strict=True
+        ):
+            self.first_tokens[token] = teacher.stop_ids[0] if first is None or first in teacher.stop_ids else first
         self._stop_ids = student.stop_ids
         self._controls = {token for token in self.ours.control_ids if self.shared[token] in self.theirs.control_ids}
 
@@ -52,10 +62,22 @@ class Aligner:
 
         read = [*self._read(opening, reply), (self.vocabulary.stop_ids[0], starts[-1])]
         kept = read[: max(1, self.context - len(prompt) + 1)]
-        place_at = {start: place for place, (_, start) in enumerate(kept)}
-        places = [place_at.get(start, NONE) for start in starts[: len(episode.completion)]]
         tokens = np.array([token for token, _ in kept], np.int32)
-        return Aligned(Episode(prompt, tokens, finished=len(kept) == len(read)), np.array(places, np.int32))
+        theirs = Episode(prompt, tokens, finished=len(kept) == len(read))
+        return Aligned(theirs, *self._locate(starts, len(episode.completion), kept))
+
+    def _locate(self, starts: list[int], count: int, read: list[tuple[int, int]]) -> tuple[Ids, Ids, np.ndarray]:
+        """The other fields of `Aligned`, for `count` tokens of the student that start at these bytes."""
+        place_at = {start: place for place, (_, start) in enumerate(read) if start != ELSEWHERE}
+        places = np.array([place_at.get(start, NONE) for start in starts[:count]], np.int32)
+        within, ranges, their_starts = places.copy(), np.zeros((count, 2, 2), np.int32), [ELSEWHERE, *sorted(place_at)]
+        for index in np.flatnonzero(places[: len(starts) - 1] == NONE):
+            start = their_starts[bisect.bisect_right(their_starts, starts[index]) - 1]
+            spelt = b"" if start == ELSEWHERE else self.theirs.table[read[place_at[start]][0]]
+            if starts[index] < start + len(spelt):
+                within[index] = place_at[start]
+                ranges[index] = [self.theirs.beginning_with(spelt[: end - start]) for end in starts[index : index + 2]]
+        return places, within, ranges
 
     def _read(self, opening: bytes, reply: list[int]) -> Iterator[tuple[int, int]]:
         """The teacher's tokens, each with the byte at which it starts. A control token that both have stays one."""

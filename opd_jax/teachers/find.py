@@ -17,6 +17,7 @@ from opd_jax.teachers.aligned import AlignedTeacher
 from opd_jax.teachers.alignment import Aligner
 from opd_jax.teachers.interface import Teacher
 from opd_jax.teachers.local import LocalTeacher
+from opd_jax.teachers.probes import Probe
 from opd_jax.teachers.served import ServedTeacher
 from opd_jax.teachers.servers import VLLM_TOP_K, Server, connect
 
@@ -30,22 +31,27 @@ class FoundTeacher:
     chat: Chat  # that its prompts are written with
     stored: StoredModel | None = None  # if it runs on the student's devices
     aligner: Aligner | None = None  # if it has another tokenizer
-    server: Server | None = None
+    probe: Probe | None = None  # if it is served
     concurrency: int = 1
+
+    @property
+    def server(self) -> Server | None:
+        return self.probe.server if self.probe else None
 
     def load(self, loader: Loader, objective: Objective | None = None) -> Teacher:
         """To serve a loss, or else for `compare`."""
-        if self.server:
+        if self.probe:
             top_k = objective.top_k if objective else VLLM_TOP_K
-            return ServedTeacher(self.server, loader.mesh, top_k, self.concurrency)
+            return ServedTeacher(self.probe, loader.mesh, top_k, self.concurrency)
         assert self.stored
         if self.aligner:
             return AlignedTeacher(loader.frozen(self.stored), self.aligner, bool(objective and objective.needs.targets))
         return LocalTeacher(loader.frozen(self.stored))
 
     def check_room(self, tokens: int, top_k: int = VLLM_TOP_K) -> None:
-        if self.server:
-            self.server.check_room(tokens, top_k)
+        if self.probe:
+            self.probe.server.check_room(tokens, top_k)
+            self.probe.check_lengths(tokens)
 
     def refuse_if_aligned(self, what: str, why: str) -> None:
         if self.aligner:
@@ -72,9 +78,10 @@ def find_teachers(
                     f"A served teacher needs the student's tokenizer, and {model.name} has another: aligning them "
                     "takes the teacher's whole distribution. Leave out the URL, to load it beside the student."
                 )
-            server = connect(model.url, model.name, chat, settings)
+            server = connect(model.url, model.name, chat.vocabulary, settings)
             name, served = f"{server.model} at {model.url}", checksum(["served", server.model])
-            return FoundTeacher(name, served, served, server.context, chat, None, None, server, settings.concurrency)
+            probe = Probe(server, chat)
+            return FoundTeacher(name, served, served, server.context, chat, None, None, probe, settings.concurrency)
         context = model.architecture.context
         if same:
             return FoundTeacher(model.name, model.fingerprint, model.identity, context, chat, model)

@@ -1,6 +1,7 @@
 """A teacher behind a server. It tells the log-probability of each token that stands, and of its own top k."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,12 +18,16 @@ from opd_jax.objectives.tokens import Given, Listed
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel import hosts
 from opd_jax.parallel.parts import shard_agreed_rows
+from opd_jax.parallel.signals import interruptible
+from opd_jax.parallel.threads import DaemonPool
 from opd_jax.teachers.ahead import Ahead
 from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
-from opd_jax.teachers.servers import Entry, Server
+from opd_jax.teachers.probes import Probe
+from opd_jax.teachers.servers import Entry
 
 _LEAST_REST = 1e-7  # float32 cannot tell less from nothing, in a sum that is nearly 1
 _STOP_TOLERANCE = 1e-3  # nats
+_RECHECKED = 16  # one request in so many is repeated at another length
 
 
 class ListedScores(NamedTuple):
@@ -41,15 +46,16 @@ class ListedScores(NamedTuple):
 class ServedTeacher:
     supplies = Supply.TOP_K
 
-    def __init__(self, server: Server, mesh: jax.sharding.Mesh, top_k: int, concurrency: int):
-        self.server, self.mesh, self.top_k, self.vocabulary = server, mesh, top_k, server.vocabulary
-        self._requests = Ahead(self._ask, concurrency)
+    def __init__(self, probe: Probe, mesh: jax.sharding.Mesh, top_k: int, concurrency: int):
+        self.probe, self.server, self.vocabulary = probe, probe.server, probe.server.vocabulary
+        self.mesh, self.top_k = mesh, top_k
+        self._requests, self._numbers = Ahead(self._ask, DaemonPool(concurrency)), itertools.count(1)
 
     def expect(self, episode: Episode, step: int) -> None:
         self._requests.start(episode, step)
 
     def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, ListedScores]]:
-        replies = hosts.together(lambda: self._requests.results(episodes))
+        replies = hosts.together(lambda: self._checked_replies(episodes))
         empty = blank_list(0, self.top_k, self.vocabulary)
         for batch in feed(episodes, []):
             listed = spread(batch.on_host, replies, empty)
@@ -59,11 +65,21 @@ class ServedTeacher:
         """None on these devices."""
         return 0
 
+    def _checked_replies(self, episodes: Sequence[Episode]) -> list[Listed]:
+        replies = self._requests.results(episodes)
+        with interruptible():
+            self.probe.check_unchanged()
+        return replies
+
     def _ask(self, episode: Episode) -> Listed:
         """About the episode's trained tokens."""
         start = len(episode.prompts[1])
         ids = episode.prompts[1].tolist() + episode.completion.tolist()
         entries = self.server.entries(ids, start, self.top_k)
+        if next(self._numbers) % _RECHECKED == 0:
+            self.probe.check_reply(
+                ids, start, [entry[token] for entry, token in zip(entries, ids[start:], strict=True)]
+            )
         trained = range(len(entries)) if episode.mask is None else np.flatnonzero(episode.mask).tolist()
 
         listed = blank_list(len(trained), self.top_k, self.vocabulary)

@@ -1,17 +1,16 @@
 """How to ask vLLM and SGLang for the log-probabilities of given tokens, and how to tell a reply that is wrong."""
 
+import copy
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import urllib3
 
 from opd_jax import config
-from opd_jax.data.chat import Chat
 from opd_jax.errors import UserError
 from opd_jax.objectives.vocabulary import Vocabulary
 
@@ -20,8 +19,6 @@ VLLM_TOP_K = 20  # the default of --max-logprobs
 _VLLM_MINUS_INFINITY = -9999.0
 _RETRIED = (408, 429, *range(500, 600))
 _BACKOFF_SECONDS = 0.5  # doubled for each retry
-_PROBE = "Janet's 16 ducks lay 2,048 eggs.\n\n    def f(x): return x**2  # naïve\nWhat is $\\frac{3}{4}$ of 数学?"
-_REPEAT_NATS = 0.1  # on average. A server's rounding depends on what else is in its batch
 
 Entry = dict[int, float]  # the log-probabilities of some tokens at one position
 
@@ -31,6 +28,7 @@ class Connection:
 
     def __init__(self, url: str, settings: config.Teacher):
         self.url = url.rstrip("/").removesuffix("/v1")
+        self.settings = settings
         self._key, self._retries = os.environ.get(API_KEY, "").strip(), settings.retries
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{API_KEY} holds characters that an HTTP header cannot.")
@@ -75,10 +73,19 @@ class Connection:
 
 
 class Server(ABC):
-    def __init__(self, connection: Connection, card: dict[str, Any], vocabulary: Vocabulary):
+    spare_positions: int  # of its context, which a request cannot fill
+
+    def __init__(self, connection: Connection, card: dict[str, Any], base: dict[str, Any], vocabulary: Vocabulary):
+        """`card` is an entry of /v1/models. If that is a LoRA, `base` is its base's, and otherwise the same."""
         self.connection, self.vocabulary = connection, vocabulary
         self.model: str = card["id"]
-        self.context: int = (card.get("max_model_len") or sys.maxsize) - 1  # it needs one position to spare
+        self.is_lora = card is not base
+        self.context: int = (base.get("max_model_len") or sys.maxsize) - self.spare_positions
+
+    def on_new_connection(self) -> Self:
+        server = copy.copy(self)
+        server.connection = Connection(self.connection.url, self.connection.settings)
+        return server
 
     @abstractmethod
     def _tokenize(self, text: str) -> list[int]: ...
@@ -102,37 +109,39 @@ class Server(ABC):
                         raise self.connection.error(f"gave {value} as a log-probability at position {position}.")
         return entries
 
-    def check(self, chat: Chat) -> None:
-        """That its tokens are ours, and that it repeats its own scores."""
-        text = chat.render([{"role": "user", "content": _PROBE}]) + _PROBE + chat.decode(list(chat.stop_ids))
-        ours = chat.encode(text).tolist()
+    def check_tokens(self, text: str, ours: list[int]) -> None:
         with self.connection.reading():
             theirs = self._tokenize(text)[-len(ours) :]  # it may put a token of its own first
         if len(theirs) != len(ours) or not all(map(self._is_same, ours, theirs)):
             raise self.connection.error(
                 f"has another tokenizer than teacher.model. Name the model that it serves, {self.model}."
             )
-        first, second = (_of_tokens(self.entries(ours, 1), ours[1:]) for _ in range(2))
-        if (gap := np.abs(first - second).mean()) > _REPEAT_NATS:
-            raise self.connection.error(
-                f"does not repeat its own scores: two replies differ by {gap:.2f} nats a token. "
-                "Check that its replicas serve one model, and try it without prefix caching."
-            )
+
+    def check_name(self) -> None:
+        """A request to SGLang names no model, so it would be answered by whichever is there."""
+        with self.connection.reading():
+            names = [card["id"] for card in self.connection("/v1/models")["data"]]
+        if self.model not in names:
+            raise self.connection.error(f"no longer serves {self.model}, but {', '.join(names) or 'nothing'}.")
 
     def check_room(self, tokens: int, top_k: int) -> None:
-        """That it will take a run's requests."""
+        """That it will take a run's requests. Its cache may be smaller than its context, so the longest is tried."""
+        advice = "Lower max_new_tokens, or start it with a longer context and a cache that holds it."
         if tokens > self.context:
-            raise self.connection.error(
-                f"has a context of {self.context + 1} tokens, and needs {tokens} and one to spare. "
-                "Lower max_new_tokens, or start it with a longer context."
-            )
+            raise self.connection.error(f"takes {self.context} tokens at most, and this needs {tokens}. {advice}")
         self.entries([0, 0], 1, top_k)
+        try:
+            self.entries([0] * tokens, tokens - 1)
+        except UserError as error:
+            raise UserError(f"{error} That was a request of {tokens} tokens. {advice}") from None
 
     def _is_same(self, sent: int, echoed: int) -> bool:
         return sent == echoed
 
 
 class Vllm(Server):
+    spare_positions = 1
+
     def _tokenize(self, text: str) -> list[int]:
         return self.connection("/tokenize", {"model": self.model, "prompt": text, "add_special_tokens": False})[
             "tokens"
@@ -147,6 +156,8 @@ class Vllm(Server):
 
 
 class Sglang(Server):
+    spare_positions = 7  # its max_req_input_len is six under, and a request must be shorter than that
+
     def _tokenize(self, text: str) -> list[int]:
         return [token for _, token, _ in self._generate(text=text, logprob_start_len=0)["input_token_logprobs"]]
 
@@ -172,6 +183,8 @@ class Sglang(Server):
 
     def _generate(self, **request: Any) -> dict[str, Any]:
         request |= {"sampling_params": {"max_new_tokens": 0, "temperature": 1.0}, "return_logprob": True}
+        if self.is_lora:
+            request["lora_path"] = self.model  # the adapter's name, despite the key
         return self.connection("/generate", request)["meta_info"]
 
     def _is_same(self, sent: int, echoed: int) -> bool:
@@ -182,21 +195,16 @@ class Sglang(Server):
 _KINDS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 
 
-def connect(url: str, model: str, chat: Chat, settings: config.Teacher) -> Server:
+def connect(url: str, model: str, vocabulary: Vocabulary, settings: config.Teacher) -> Server:
     """`model` chooses among several that the server may have."""
     connection = Connection(url, settings)
     with connection.reading():
-        cards = connection("/v1/models", patient=False)["data"]
-        cards = [card for card in cards if card["id"] == model] or cards
-        if len(cards) != 1:
-            names = ", ".join(card["id"] for card in cards)
-            raise connection.error(f"serves {names or 'nothing'}. Serve one model, or one under the name {model}.")
-        if cards[0]["owned_by"] not in _KINDS:
-            raise connection.error(f"is neither vLLM nor SGLang, but {cards[0]['owned_by']!r}.")
-        server = _KINDS[cards[0]["owned_by"]](connection, cards[0], chat.vocabulary)
-    server.check(chat)
-    return server
-
-
-def _of_tokens(entries: Sequence[Entry], ids: Sequence[int]) -> np.ndarray:
-    return np.array([entry[token] for entry, token in zip(entries, ids, strict=True)])
+        cards = {card["id"]: card for card in connection("/v1/models", patient=False)["data"]}
+        if model not in cards and len(cards) != 1:
+            names = ", ".join(cards) or "nothing"
+            raise connection.error(f"serves {names}. Serve one model, or one under the name {model}.")
+        card = cards.get(model) or next(iter(cards.values()))
+        if card["owned_by"] not in _KINDS:
+            raise connection.error(f"is neither vLLM nor SGLang, but {card['owned_by']!r}.")
+        base = cards.get(card["parent"], {}) if card.get("parent") else card
+        return _KINDS[card["owned_by"]](connection, card, base, vocabulary)

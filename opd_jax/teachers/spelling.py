@@ -1,14 +1,18 @@
 """From token ids to bytes, and from any bytes to token ids."""
 
+import bisect
 import functools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+from jaxtyping import Int
 from tokenizers import Tokenizer
 
 from opd_jax.data.controls import control_tokens
+from opd_jax.data.prefix_space import steps_of, without_prefix_space
 from opd_jax.errors import UserError
 
 ELSEWHERE = -1  # the start of a token whose bytes the text does not have
@@ -23,7 +27,7 @@ class Spelling:
     def __init__(self, tokenizer: Any, size: int):
         """`size` leaves out tokens for which the model has no row."""
         self._description = description = json.loads(tokenizer.backend_tokenizer.to_str())
-        steps = [step for part in ("normalizer", "pre_tokenizer", "decoder") for step in _steps(description[part])]
+        steps = [step for part in ("normalizer", "pre_tokenizer", "decoder") for step in steps_of(description[part])]
         self._kinds = {step["type"] for step in steps}
         self._added = tokenizer.get_added_vocab()
         if "ByteLevel" not in self._kinds and _SPACE_MARK not in json.dumps(steps, ensure_ascii=False):
@@ -38,6 +42,30 @@ class Spelling:
                 self.ids[self.table[index]] = index
         self._controls = control_tokens(tokenizer) - {"<think>", "</think>"}
         self.control_ids = {self._added[token] for token in self._controls if self._added[token] < size}
+        self._alphabetical = sorted(range(size), key=self.table.__getitem__)
+
+    @property
+    def ranks(self) -> Int[np.ndarray, " size"]:
+        """Each token's place when they are sorted by their bytes."""
+        return np.argsort(self._alphabetical)
+
+    def beginning_with(self, prefix: bytes) -> tuple[int, int]:
+        """The range of `ranks` that holds the tokens with this prefix."""
+
+        def start_of(token: int) -> bytes:
+            return self.table[token][: len(prefix)]
+
+        tokens = self._alphabetical
+        return bisect.bisect_left(tokens, prefix, key=start_of), bisect.bisect_right(tokens, prefix, key=start_of)
+
+    def first_tokens(self, texts: list[bytes]) -> list[int | None]:
+        """Of each text, when it is read alone."""
+        whole = [_INVALID_BYTE.split(text.decode(errors="surrogateescape"))[0] for text in texts]
+        encodings = self._reader.encode_batch_fast(whole, add_special_tokens=False)
+        return [
+            next((token for token in encoding.ids if token < len(self.table)), self.ids.get(text[:1]))
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
 
     def _is_byte(self, token: str) -> bool:
         return "ByteFallback" in self._kinds and bool(_BYTE_PIECE.fullmatch(token))
@@ -86,25 +114,9 @@ class Spelling:
         description = self._description | {"post_processor": None, "truncation": None, "padding": None}
         for token in description["added_tokens"]:
             token["special"] = token["content"] in self._controls
-        if "WhitespaceSplit" not in self._kinds:  # there, the space put before each word is its only one
-            for step in (*_steps(description["normalizer"]), *_steps(description["pre_tokenizer"])):
-                if step["type"] == "Metaspace":
-                    step["prepend_scheme"] = "never"
-                elif step["type"] == "ByteLevel":
-                    step["add_prefix_space"] = False
-            kept = [step for step in _steps(description["normalizer"]) if step["type"] != "Prepend"]
-            description["normalizer"] = {"type": "Sequence", "normalizers": kept}
-        reader = Tokenizer.from_str(json.dumps(description))
+        reader = Tokenizer.from_str(json.dumps(without_prefix_space(description)))
         reader.encode_special_tokens = True
         return reader
-
-
-def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """Of a normaliser, pre-tokenizer or decoder in tokenizer.json."""
-    if not part or part["type"] != "Sequence":
-        return [part] if part else []
-    (inner,) = (value for key, value in part.items() if key != "type")
-    return [step for each in inner for step in _steps(each)]
 
 
 @functools.cache

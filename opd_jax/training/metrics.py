@@ -20,7 +20,7 @@ PHASES = ("sample", "score", "update")
 _RESERVED = re.compile(
     r"step|loss|grad_norm|learning_rate|skipped_updates|(student|teacher)_entropy|top_k_overlap|sampler_gap"
     r"|completion_length|stop_rate|(truncated|rollout|padding)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
-    r"|aligned_share|shared_mass|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
+    r"|aligned_share|shared_mass|escape_penalty|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
 )
 
 

@@ -71,8 +71,9 @@ def accumulate_gradients(
     def token_losses(logprobs: LogProbs, chunk: Chunk) -> tuple[PerToken, Statistics]:
         ours, tokens = given(logprobs, chunk)
         losses, own_metrics = objective(tokens)
-        counted = chunk["batch"].mask if tokens.scored is None else chunk["batch"].mask & tokens.scored
-        return jnp.where(counted, losses, 0).astype(jnp.float32), _statistics(ours, tokens) | own_metrics
+        if tokens.scored is not None:
+            losses = jnp.where(tokens.scored, losses, 0) + objective.teacher_coefficient * tokens.escape_penalty
+        return jnp.where(chunk["batch"].mask, losses, 0).astype(jnp.float32), _statistics(ours, tokens) | own_metrics
 
     def overlap(logits: Logits, chunk: Chunk) -> Statistics:
         few_logits, few = jax.tree.map(lambda x: x[::_OVERLAP_STRIDE], (logits, chunk))
@@ -132,15 +133,16 @@ def _statistics(ours: Given, tokens: Given) -> Statistics:
         statistics["reverse_kl"] = tokens.reverse_kl
     if tokens.teacher is not None:
         statistics["teacher_entropy"] = entropy(tokens.teacher)
-    if tokens.scored is not None and tokens.shared_mass is not None:
-        statistics |= {"aligned_share": tokens.scored, "shared_mass": tokens.shared_mass}
+    if tokens.scored is not None:
+        found = tokens.scored, tokens.shared_mass, tokens.escape_penalty
+        statistics |= dict(zip(("aligned_share", "shared_mass", "escape_penalty"), found, strict=True))
     return statistics
 
 
 def where_measured(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """An episode's statistics, without the positions at which the teacher said nothing or that were not sampled."""
     scored = statistics.get("aligned_share", slice(None))
-    everywhere = ("aligned_share", "shared_mass", "student_entropy", "sampler_gap")
+    everywhere = ("aligned_share", "shared_mass", "escape_penalty", "student_entropy", "sampler_gap")
     kept = {name: values if name in everywhere else values[scored] for name, values in statistics.items()}
     if "top_k_overlap" in kept:
         kept["top_k_overlap"] = kept["top_k_overlap"][~np.isnan(kept["top_k_overlap"])]
