@@ -12,6 +12,8 @@ import jax
 import pytest
 import tiny
 
+from opd_jax.parallel.programs import make_room_for_programs
+
 ON_DEVICE = bool(os.environ.get("OPD_TEST_DEVICE"))  # `make test-gpu`
 if ON_DEVICE:
     jax.config.update("jax_platforms", "")
@@ -35,10 +37,8 @@ def compilation_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def room_for_programs():
-    """Every compiled kernel holds memory mappings, and XLA crashes at Linux's limit of 65,530 for a process."""
-    mappings = Path("/proc/self/maps")
-    if mappings.exists() and mappings.read_bytes().count(b"\n") > 30_000:
-        jax.clear_caches()
+    """For the tests that compile without loading a model."""
+    make_room_for_programs()
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from opd_jax.data.messages import Message
 from opd_jax.models.model import Model
 from opd_jax.parallel.devices import divide_up
 from opd_jax.parallel.parts import my_part
+from opd_jax.parallel.programs import make_room_for_programs
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.rollouts.sampler import Sampler, shape_for
 
@@ -34,6 +35,7 @@ def resolve_for_inference(model: str | Path, options: Inference) -> StoredModel:
 
 
 def loader_for(models: Sequence[StoredModel], options: Inference) -> Loader:
+    make_room_for_programs()
     return Loader.suited_to(models, MeshShape(tensor=options.tensor), options.dtype, options.attention)
 
 

@@ -14,6 +14,7 @@ from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
 from opd_jax.parallel.offload import Offload
 from opd_jax.parallel.parts import my_part
+from opd_jax.parallel.programs import make_room_for_programs
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.teachers.interface import NoTeacher, Teacher
 from opd_jax.training.checks import check_config, check_teachers, objective_of
@@ -45,6 +46,7 @@ def set_up(config: Config) -> Setup:
     settings = {key: value for key, value in flat_settings(settings_of(config)).items() if not is_location(key)}
     hosts.check_agreement(settings | versions())
     check_config(config)
+    make_room_for_programs()
     objective, optimizer = objective_of(config), Recipe.of(config.optimizer)
     grader = find_grader(config.reward_name) if config.reward_name else None
     models = hosts.together(lambda: RunModels.find(config))
