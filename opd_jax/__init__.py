@@ -14,7 +14,7 @@ if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
 _EXPORTS = {
     "errors": ("UserError",),
     "config": ("default_config", "load_config"),
-    "training.loop": ("train",),
+    "runs.loop": ("train",),
     "studies.sweep": ("sweep",),
     "studies.by_hand": ("Steps",),
     "studies.tune": ("tune",),

@@ -11,10 +11,10 @@ import jax
 import opd_jax
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import make_mesh
+from opd_jax.planning.costs import abstract_cast
 from opd_jax.studies import compiler
 from opd_jax.studies.plan import read_roles
 from opd_jax.studies.programs import sampling_programs, updating_programs
-from opd_jax.training.costs import abstract_cast
 
 MOVES_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier", "while")
 

@@ -20,7 +20,7 @@ from opd_jax.parallel.mesh import make_mesh
 from opd_jax.rollouts.sampler import Sampler
 from opd_jax.teachers.compare import compare
 from opd_jax.teachers.local import score_batch
-from opd_jax.training.update import accumulate_gradients, zero_gradients
+from opd_jax.training.gradient import accumulate_gradients, zero_gradients
 
 
 @pytest.mark.slow

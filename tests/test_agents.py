@@ -23,8 +23,8 @@ from opd_jax.data.tokenization import Tokenization
 from opd_jax.data.transcripts import recorded_episode, stretches, tokens_column
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.rollouts.sampler import Sampler
-from opd_jax.training.logs import introduce
-from opd_jax.training.setup import set_up
+from opd_jax.runs.logs import introduce
+from opd_jax.runs.setup import set_up
 
 SHOP = f"{Path(__file__).with_name('environments.py')}:Shop"
 LOOKUP = f"{Path(__file__).with_name('environments.py')}:Lookup"

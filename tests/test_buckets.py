@@ -16,8 +16,8 @@ from fsspec.registry import _registry
 
 import opd_jax
 from opd_jax.checkpoints import lock, store
+from opd_jax.checkpoints.remote_weights import RemoteFile
 from opd_jax.files import location
-from opd_jax.models.remote_weights import RemoteFile
 
 
 class Upload(io.BytesIO):

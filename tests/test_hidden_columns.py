@@ -6,7 +6,7 @@ import tiny
 from opd_jax.config import Config, Inference
 from opd_jax.evaluation.tasks import Task
 from opd_jax.rollouts.completions import Completions
-from opd_jax.training.reading import open_sources
+from opd_jax.runs.reading import open_sources
 
 ROW = {"prompt": "Q", "context": "C", "input": "I", "system": "S"}
 TOOL = '''

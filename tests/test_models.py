@@ -21,7 +21,7 @@ from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.teachers.compare import target_logprobs
 from opd_jax.teachers.local import score_batch
-from opd_jax.training.update import accumulate_gradients
+from opd_jax.training.gradient import accumulate_gradients
 
 
 def logprobs(model, teacher):

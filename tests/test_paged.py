@@ -16,12 +16,12 @@ from opd_jax.errors import DivergedError
 from opd_jax.models.layers import Memory
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import make_mesh
+from opd_jax.planning.costs import Cast
 from opd_jax.rollouts.cache import Memories
 from opd_jax.rollouts.forecast import Demand, predict_counts
 from opd_jax.rollouts.sampler import Sampler, shape_for
 from opd_jax.studies.programs import sampling_programs
 from opd_jax.teachers.compare import compare
-from opd_jax.training.costs import Cast
 
 STOPS_SOMETIMES = Vocabulary(tiny.TOKENS, 264, (3, 70, 140, 210))
 NEVER_STOPS = Vocabulary(tiny.TOKENS, 264, (263,))

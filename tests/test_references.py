@@ -8,16 +8,16 @@ import pytest
 import tiny
 
 import opd_jax
+from opd_jax.checkpoints.huggingface import unstack, write_weights
 from opd_jax.config import Sampling
 from opd_jax.data.batch import Episode
 from opd_jax.models.feed import micro_batches
-from opd_jax.models.huggingface import unstack, write_weights
 from opd_jax.objectives.divergences import jsd
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.rollouts.sampler import Sampler
 from opd_jax.teachers.compare import compare
-from opd_jax.training.update import accumulate_gradients, zero_gradients
+from opd_jax.training.gradient import accumulate_gradients, zero_gradients
 
 pytestmark = pytest.mark.reference
 torch = pytest.importorskip("torch")

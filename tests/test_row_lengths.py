@@ -13,8 +13,8 @@ from opd_jax.models.feed import micro_batches
 from opd_jax.parallel.chips import CHIPS
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import make_mesh
+from opd_jax.planning.costs import Lengths, abstract_cast, best_costs
 from opd_jax.studies.plan import read_roles
-from opd_jax.training.costs import Lengths, abstract_cast, best_costs
 
 
 @pytest.fixture(scope="module")

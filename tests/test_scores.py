@@ -15,8 +15,8 @@ from opd_jax.checkpoints.store import saved_steps
 from opd_jax.checkpoints.usage import usage_of
 from opd_jax.config import Generation
 from opd_jax.evaluation.tasks import MATHS_SUFFIX, Task, headline
-from opd_jax.training.progress import Progress
-from opd_jax.training.setup import set_up
+from opd_jax.runs.progress import Progress
+from opd_jax.runs.setup import set_up
 
 
 @pytest.mark.slow

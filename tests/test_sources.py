@@ -24,7 +24,7 @@ from opd_jax.evaluation.graders import Grader, find_grader
 from opd_jax.files import cache_folder
 from opd_jax.fingerprints import checksum
 from opd_jax.rollouts.completions import sample_to_file
-from opd_jax.training.reading import open_sources
+from opd_jax.runs.reading import open_sources
 
 WHOLE_ROW = Grader("own", lambda row, column: row, None)
 WITH_TOOLS = "{{ tools | tojson if tools }}" + tiny.CHATML

@@ -20,9 +20,9 @@ from opd_jax.teachers.compare import compare
 from opd_jax.teachers.local import score_batch
 from opd_jax.training import state as training_state
 from opd_jax.training.clock import Clock
+from opd_jax.training.gradient import accumulate_gradients, zero_gradients
 from opd_jax.training.optimizer import Recipe, learning_rate
 from opd_jax.training.step import Step
-from opd_jax.training.update import accumulate_gradients, zero_gradients
 
 VOCABULARY = Vocabulary(tiny.TOKENS, 264, (tiny.TURN_END, tiny.END_OF_TEXT))
 

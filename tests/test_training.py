@@ -14,7 +14,7 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.lock import locked
 from opd_jax.checkpoints.run import Run
 from opd_jax.cli import main
-from opd_jax.training.setup import set_up
+from opd_jax.runs.setup import set_up
 from opd_jax.training.state import restore_state
 
 

@@ -196,7 +196,7 @@ class Stepper:
     """A run's step and state, without the loop around them."""
 
     def __init__(self, name, settings):
-        from opd_jax.training.setup import assemble, set_up
+        from opd_jax.runs.setup import assemble, set_up
 
         self.setup = set_up(opd_jax.load_config(name, SMALL | settings))
         self.step, self.state = assemble(self.setup)

@@ -16,9 +16,9 @@ from opd_jax.files import write_json
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.parallel.devices import divide_up, tiles
 from opd_jax.parallel.mesh import make_mesh
+from opd_jax.planning.costs import Roles, abstract_cast
 from opd_jax.studies.compiler import absent_devices
 from opd_jax.studies.programs import updating_programs
-from opd_jax.training.costs import Roles, abstract_cast
 
 
 class Case(NamedTuple):

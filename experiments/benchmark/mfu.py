@@ -24,7 +24,7 @@ from opd_jax.parallel.devices import divide_up, platform, tiles
 from opd_jax.parallel.mesh import row_shards
 from opd_jax.parallel.storage import from_storage
 from opd_jax.teachers.local import _score, score_batch
-from opd_jax.training.update import accumulate_gradients, zero_gradients
+from opd_jax.training.gradient import accumulate_gradients, zero_gradients
 
 REPEATS = 5
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from opd_jax.checkpoints.huggingface import stacked_axes, tensor_names, write_weights
 from opd_jax.config import MeshShape
 from opd_jax.files import json_line, write_json
 from opd_jax.models.architecture import normalise_config, read_architecture
-from opd_jax.models.huggingface import stacked_axes, tensor_names, write_weights
 from opd_jax.models.initialise import random_weights
 from opd_jax.models.model import Model, is_matrix
 from opd_jax.models.placement import job_for, kernels_for, mesh_for

@@ -14,8 +14,8 @@ from opd_jax import load_config
 from opd_jax.files import write_json
 from opd_jax.parallel.devices import on_cpu
 from opd_jax.parallel.products import product
+from opd_jax.runs.setup import assemble, set_up
 from opd_jax.training.metrics import count_flops, summarise
-from opd_jax.training.setup import assemble, set_up
 
 
 def peak_gb() -> float:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opd_jax.checkpoints.compatibility import common_chat
+from opd_jax.checkpoints.huggingface import TOKEN_TABLES, unstack, write_adapter, write_weights
 from opd_jax.checkpoints.integrity import not_finite
 from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.resolve import ADAPTER_CONFIG, GENERATION_CONFIG, PADDED_ROWS, resolve
@@ -19,7 +20,6 @@ from opd_jax.data.chat import Chat
 from opd_jax.errors import UserError
 from opd_jax.files import copy_file, is_remote, location, make_folder, write_json
 from opd_jax.models.architecture import FULL, SLIDING, rope_parameters
-from opd_jax.models.huggingface import TOKEN_TABLES, unstack, write_adapter, write_weights
 from opd_jax.models.placement import mesh_for
 from opd_jax.parallel import hosts
 

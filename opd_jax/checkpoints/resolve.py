@@ -17,6 +17,7 @@ import jax
 from upath import UPath
 
 from opd_jax.checkpoints import store
+from opd_jax.checkpoints.huggingface import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, Tensors
 from opd_jax.checkpoints.integrity import not_finite
 from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.scores import best_checkpoint
@@ -28,7 +29,6 @@ from opd_jax.errors import DivergedError, UserError
 from opd_jax.files import cache_folder, copy_file, is_remote, location, read_json
 from opd_jax.fingerprints import checksum
 from opd_jax.models.architecture import Architecture, Lora, fp8_block, normalise_config, read_architecture
-from opd_jax.models.huggingface import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, Tensors
 from opd_jax.models.initialise import random_weights
 from opd_jax.models.model import Weights, WeightShapes
 

@@ -15,11 +15,11 @@ from opd_jax.errors import UserError
 from opd_jax.files import location
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
+from opd_jax.runs.setup import assemble, checkpoint_metadata, set_up
 from opd_jax.teachers.compare import target_logprobs
 from opd_jax.teachers.interface import NoTeacher
 from opd_jax.teachers.served import ListedScores
-from opd_jax.training.collect import Example, deal
-from opd_jax.training.setup import assemble, checkpoint_metadata, set_up
+from opd_jax.training.examples import Example, deal
 
 PerToken = Sequence[Float[np.ndarray, " tokens"]]  # an array for each rollout
 _UNUSED = ("loss.", "reward.", "teacher.coefficient", "optimizer.updates_per_batch", "eval.tasks", "logging.wandb")

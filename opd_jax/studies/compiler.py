@@ -22,9 +22,9 @@ from opd_jax.errors import UserError
 from opd_jax.parallel.chips import CHIPS, GPU_SHARE
 from opd_jax.parallel.devices import assuming, divide_up
 from opd_jax.parallel.mesh import device_bytes_of, make_mesh
+from opd_jax.planning.costs import Costs, Roles, abstract_cast
 from opd_jax.rollouts.weights import layer_part, lends_frozen, outer_part
 from opd_jax.studies.programs import sampling_programs, updating_programs
-from opd_jax.training.costs import Costs, Roles, abstract_cast
 
 ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",

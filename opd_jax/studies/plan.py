@@ -12,9 +12,9 @@ from opd_jax.errors import UserError
 from opd_jax.parallel.chips import CHIPS, GIB, MEMORY_MARGIN
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import describe_mesh
+from opd_jax.planning.costs import Costs, Lengths, Roles, best_costs, usable_bytes
+from opd_jax.runs.checks import check_config
 from opd_jax.studies.compiler import compiled_bytes
-from opd_jax.training.checks import check_config
-from opd_jax.training.costs import Costs, Lengths, Roles, best_costs, usable_bytes
 
 _ADVISED_RANK = 32
 

@@ -11,19 +11,19 @@ from opd_jax.data.batch import empty_batch, spread
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import copies_mesh, row_shards, sharding
 from opd_jax.parallel.storage import storage_dtype
+from opd_jax.planning.costs import Cast
 from opd_jax.rollouts.decode import abstract_cache, decode, empty_cache, fork, prefill
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.engine import blank_chunks, idle_slots
 from opd_jax.rollouts.shape import SamplerShape
 from opd_jax.rollouts.weights import abstract_copy, copy_part, layer_part, outer_part
+from opd_jax.runs.checks import objective_of
 from opd_jax.teachers.interface import Scores
 from opd_jax.teachers.local import WholeScores, _score
 from opd_jax.teachers.served import ListedScores, blank_list
-from opd_jax.training.checks import objective_of
-from opd_jax.training.costs import Cast
+from opd_jax.training.gradient import accumulate_gradients
 from opd_jax.training.optimizer import Recipe
 from opd_jax.training.state import _apply
-from opd_jax.training.update import accumulate_gradients
 
 
 def _by_rows(tree: Any, mesh: Mesh) -> Any:

@@ -25,8 +25,8 @@ from opd_jax.errors import MeaninglessError, SharedError, UserError
 from opd_jax.files import location
 from opd_jax.fingerprints import checksum
 from opd_jax.parallel import hosts
-from opd_jax.training.checks import check_config
-from opd_jax.training.loop import train
+from opd_jax.runs.checks import check_config
+from opd_jax.runs.loop import train
 
 MAX_CELLS = 10_000
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from opd_jax.config import Config, load_config
 from opd_jax.errors import UserError
 from opd_jax.models.model import Weights
-from opd_jax.training.setup import assemble, set_up
+from opd_jax.runs.setup import assemble, set_up
 
 
 class GradientNoise(NamedTuple):

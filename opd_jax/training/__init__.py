@@ -1,1 +1,1 @@
-"""The step, its state, the update, and the loop around them."""
+"""The algorithm alone: the step, its examples and rewards, the gradient and the optimizer."""

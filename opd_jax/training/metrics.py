@@ -14,7 +14,7 @@ from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model
 from opd_jax.parallel.parts import Part
 from opd_jax.teachers.interface import Teacher
-from opd_jax.training.collect import Example
+from opd_jax.training.examples import Example
 
 PHASES = ("sample", "score", "update")
 _RESERVED = re.compile(

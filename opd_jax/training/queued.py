@@ -2,8 +2,8 @@
 
 from opd_jax.models.feed import MicroBatch
 from opd_jax.parallel.signals import Poll, stop_if_signalled
-from opd_jax.training.collect import Example
-from opd_jax.training.update import Statistics, where_measured
+from opd_jax.training.examples import Example
+from opd_jax.training.gradient import Statistics, where_measured
 
 
 class Queued:

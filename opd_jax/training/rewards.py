@@ -11,7 +11,7 @@ from opd_jax.evaluation.graders import Grader, Reply, Verdict
 from opd_jax.objectives.advantages import group_centred
 from opd_jax.parallel import hosts
 from opd_jax.parallel.parts import Part
-from opd_jax.training.collect import Example
+from opd_jax.training.examples import Example
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from opd_jax.data.conversations import Conversation, for_teacher
 from opd_jax.models.model import Model
 from opd_jax.rollouts.agents.agent import Agent
 from opd_jax.rollouts.sampler import Sampler
-from opd_jax.training.collect import Example
+from opd_jax.training.examples import Example
 
 OnFinish = Callable[[Example], None]  # may be told of a rollout while others are still being sampled
 

@@ -22,18 +22,18 @@ from opd_jax.models.model import Model, Weights, working_copy
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel.offload import Offload
 from opd_jax.parallel.parts import Part
+from opd_jax.planning.sizing import Sizing
 from opd_jax.teachers.interface import Scores, Teacher
 from opd_jax.teachers.local import LocalTeacher
 from opd_jax.training.clock import Clock
-from opd_jax.training.collect import Drawer, Example
+from opd_jax.training.examples import Drawer, Example
+from opd_jax.training.gradient import accumulate_gradients, zero_gradients
 from opd_jax.training.metrics import Outcome, Update
 from opd_jax.training.optimizer import Recipe, learning_rate
 from opd_jax.training.queued import Queued
 from opd_jax.training.rewards import Rewarder
 from opd_jax.training.rollouts import Alone, InEnvironment
-from opd_jax.training.sizing import Sizing
 from opd_jax.training.state import State, apply_gradients
-from opd_jax.training.update import accumulate_gradients, zero_gradients
 
 
 class Scored(NamedTuple):

@@ -13,9 +13,9 @@ from opd_jax.evaluation.held_out import HeldOutLoss
 from opd_jax.evaluation.prepared import PreparedTask
 from opd_jax.evaluation.tasks import Task
 from opd_jax.parallel import hosts
+from opd_jax.runs.setup import Setup
 from opd_jax.teachers.interface import Teacher
 from opd_jax.teachers.local import LocalTeacher
-from opd_jax.training.setup import Setup
 from opd_jax.training.state import State
 
 

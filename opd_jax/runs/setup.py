@@ -15,17 +15,17 @@ from opd_jax.parallel import hosts
 from opd_jax.parallel.offload import Offload
 from opd_jax.parallel.parts import my_part
 from opd_jax.parallel.programs import make_room_for_programs
+from opd_jax.planning.sizing import Sizing, size_run
 from opd_jax.rollouts.agents.agent import Agent
+from opd_jax.runs.checks import check_config, check_teachers, objective_of
+from opd_jax.runs.models import RunModels
+from opd_jax.runs.reading import open_sources
 from opd_jax.teachers.interface import NoTeacher, Teacher
-from opd_jax.training.checks import check_config, check_teachers, objective_of
 from opd_jax.training.clock import Clock
-from opd_jax.training.collect import Drawer
-from opd_jax.training.models import RunModels
+from opd_jax.training.examples import Drawer
 from opd_jax.training.optimizer import Recipe
-from opd_jax.training.reading import open_sources
 from opd_jax.training.rewards import Rewarder
 from opd_jax.training.rollouts import Alone, InEnvironment
-from opd_jax.training.sizing import Sizing, size_run
 from opd_jax.training.state import State, initial_state
 from opd_jax.training.step import Step
 

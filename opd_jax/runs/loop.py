@@ -16,10 +16,10 @@ from opd_jax.console import say
 from opd_jax.errors import DivergedError
 from opd_jax.parallel import hosts
 from opd_jax.parallel.signals import deferring_signals
-from opd_jax.training.logs import Logs, check_logging, introduce
+from opd_jax.runs.logs import Logs, check_logging, introduce
+from opd_jax.runs.progress import Progress
+from opd_jax.runs.setup import Setup, assemble, checkpoint_metadata, set_up
 from opd_jax.training.metrics import count_flops, running_totals, sample_texts, summarise
-from opd_jax.training.progress import Progress
-from opd_jax.training.setup import Setup, assemble, checkpoint_metadata, set_up
 from opd_jax.training.state import restore_state
 
 MAX_SKIPPED_STEPS = 5  # in a row

@@ -13,8 +13,8 @@ from opd_jax.data.chat import Chat
 from opd_jax.data.sources import Conversations, Documents
 from opd_jax.parallel import hosts
 from opd_jax.parallel.chips import slices_of, this_chip
+from opd_jax.planning.costs import Lengths, Roles, best_costs
 from opd_jax.rollouts.sampler import Sampler
-from opd_jax.training.costs import Lengths, Roles, best_costs
 
 
 class Sizing(NamedTuple):

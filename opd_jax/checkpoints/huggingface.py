@@ -16,11 +16,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 from upath import UPath
 
+from opd_jax.checkpoints.remote_weights import RemoteFile
+from opd_jax.checkpoints.stored_forms import FP8, as_the_decoder_has_them
 from opd_jax.errors import UserError
 from opd_jax.files import is_remote, write_json
 from opd_jax.models.model import Weights, WeightShapes, is_adapter
-from opd_jax.models.remote_weights import RemoteFile
-from opd_jax.models.stored_forms import FP8, as_the_decoder_has_them
 from opd_jax.parallel.storage import to_storage
 
 ADAPTER_FILE = "adapter_model.safetensors"

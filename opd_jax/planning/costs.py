@@ -23,8 +23,8 @@ from opd_jax.parallel.chips import HOST_LINK, MEMORY_MARGIN, Chip
 from opd_jax.parallel.devices import round_up, tiles
 from opd_jax.parallel.exchange import ROUND_SHARE
 from opd_jax.parallel.mesh import abstract_mesh, device_bytes_of, row_shards
+from opd_jax.planning.footprint import gathered_shapes, updating_bytes
 from opd_jax.rollouts.forecast import Demand, Forecast, best_sampler
-from opd_jax.training.footprint import gathered_shapes, updating_bytes
 from opd_jax.training.optimizer import abstract_state
 
 # An expert's matrix serves few of a row's tokens, so rows are up to this many times as long if memory allows.

@@ -23,7 +23,7 @@ from opd_jax.files import copy_file, is_remote, make_folder, write_json
 from opd_jax.fingerprints import checksum
 from opd_jax.parallel import hosts
 from opd_jax.parallel.mesh import describe_mesh
-from opd_jax.training.setup import Setup
+from opd_jax.runs.setup import Setup
 
 _SHOWN_ANSWERS = 4
 _SHOWN_CHARACTERS = 2000

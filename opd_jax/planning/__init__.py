@@ -1,0 +1,1 @@
+"""Meshes, shapes, memory and time, for `opd plan` and `opd train` alike."""
