@@ -142,6 +142,7 @@ class BatchSize(Settings):
     samples_per_prompt: PositiveInt = 4
     rollout_share: Share = 1.0
     micro_tokens: NonNegativeInt = 0
+    hook: Location = ""
 
 
 class Sampling(Settings):
@@ -160,6 +161,10 @@ class Sampling(Settings):
         default="auto", description="of keys and values: bfloat16 or int8 (default: that of computation)"
     )
     tensor: NonNegativeInt = Field(default=0, description="devices that share a copy of the model (default: fastest)")
+
+
+class TrainingSampling(Sampling):
+    budget: Location = ""
 
 
 class LossChoice(Settings):
@@ -276,6 +281,7 @@ class TasksInTraining(Generation):
 class Config(Settings):
     student: Student = Student()
     teacher: Teacher = Teacher()
+    references: dict[str, Location] = {}
     data: Source = Source()
     mixture: dict[str, MixedSource] = {}
     chat: ChatFormat = ChatFormat()
@@ -287,7 +293,7 @@ class Config(Settings):
     deterministic: bool = False
     offload: bool = True
     batch: BatchSize = BatchSize()
-    sampling: Sampling = Sampling()
+    sampling: TrainingSampling = TrainingSampling()
     loss: LossChoice = LossChoice()
     reward: Reward = Reward()
     environment: EnvironmentChoice = EnvironmentChoice()

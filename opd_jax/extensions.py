@@ -55,7 +55,8 @@ def find(name: str, kind: str, built_in: Mapping[str, Callable[..., Any]]) -> Ex
     if name in built_in:
         return Extension(name, built_in[name])
     if ":" not in name:
-        raise UserError(f"There is no {kind} {name}. Choose {', '.join(built_in)}, or your own as FILE.py:NAME.")
+        choices = f"Choose {', '.join(built_in)}, or" if built_in else "Name"
+        raise UserError(f"There is no {kind} {name}. {choices} your own as FILE.py:NAME.")
     return load(name)
 
 

@@ -11,16 +11,16 @@ import jax
 import opd_jax
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import make_mesh
-from opd_jax.planning.costs import abstract_cast
+from opd_jax.planning.abstract import abstract_models
 from opd_jax.studies import compiler
-from opd_jax.studies.plan import read_roles
+from opd_jax.studies.plan import read_architectures
 from opd_jax.studies.programs import sampling_programs, updating_programs
 
 MOVES_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier", "while")
 
 
-def cast_on(devices, config, plan):
-    return abstract_cast(config, read_roles(config), make_mesh(**plan.mesh.model_dump(), devices=devices))
+def models_on(devices, config, plan):
+    return abstract_models(config, read_architectures(config), make_mesh(**plan.mesh.model_dump(), devices=devices))
 
 
 def describe(compiled):
@@ -51,14 +51,14 @@ def describe(compiled):
 
 def compile_sampler(config, plan, names):
     with compiler.absent_devices(plan.kind, plan.chips) as devices:
-        programs = sampling_programs(config, cast_on(devices, config, plan), plan.sampler.shape)
+        programs = sampling_programs(config, models_on(devices, config, plan), plan.sampler.shape)
         return {name: describe(programs[name].lower().compile()) for name in names}
 
 
 def compile_update(config, plan):
     """Scoring, the update and the optimizer's step, as `opd plan --compile` measures them."""
     with mock.patch.object(compiler, "program_bytes", wraps=compiler.program_bytes) as measured:
-        peaks = compiler.measure(config, read_roles(config), replace(plan, sampler=None), plan.kind, plan.chips)
+        peaks = compiler.measure(config, read_architectures(config), replace(plan, sampler=None), plan.kind, plan.chips)
     score, update, _ = (describe(*call.args) for call in measured.call_args_list)
     planned = plan.bytes_while("updating")
     return {"score": score, "update": update, "compiled": peaks["updating"], "planned": planned, "fits": plan.fits}
@@ -67,9 +67,9 @@ def compile_update(config, plan):
 def lower_for_tpu(config, plan):
     jax.config.update("jax_num_cpu_devices", plan.chips)
     with assuming("tpu"):
-        cast = cast_on(jax.devices(), config, plan)
-        programs = sampling_programs(config, cast, plan.sampler.shape) | updating_programs(
-            config, cast, plan.row_length
+        models = models_on(jax.devices(), config, plan)
+        programs = sampling_programs(config, models, plan.sampler.shape) | updating_programs(
+            config, models, plan.row_length
         )
         texts = {name: program.lower(lowering_platforms=("tpu",)).as_text() for name, program in programs.items()}
     return {

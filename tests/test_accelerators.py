@@ -28,7 +28,7 @@ from opd_jax.training.gradient import accumulate_gradients, zero_gradients
 def test_kernels_give_the_blockwise_gradients(student, teacher, kernel):
     """They run in Pallas's interpreter."""
     episodes = random_episodes(0, groups=2, longest=250)
-    objective = Objective.of("sampled_reverse_kl", discount=0.5)
+    objective = Objective.of("sampled_reverse_kl", {"centre_future": False}, discount=0.5)
 
     def gradients(attention):
         ours, theirs = (tiny.load(model, attention=attention) for model in (student, teacher))

@@ -223,11 +223,12 @@ def in_lookup(caller):
     "more", [{}, {"loss.name": "sampled_reverse_kl", "loss.discount": 0.9, "lora.rank": 4}], ids=["exact", "sampled"]
 )
 def test_sampler_and_trainer_agree_across_turns_and_an_equal_teacher_gives_zero_kl(in_lookup, more):
-    metrics, examples = tiny.Stepper("distill", in_lookup | more)(1)
+    stepper = tiny.Stepper("distill", in_lookup | more)
+    metrics, examples = stepper(1)
     assert metrics["turns"] > 1.5
     assert metrics["sampler_gap"] < 1e-5
     assert abs(metrics["reverse_kl"]) < 1e-6
-    assert metrics["tokens"] == sum(len(example.statistics["reverse_kl"]) for example in examples)
+    assert metrics["tokens"] == sum(len(each["reverse_kl"]) for each in stepper.statistics)
     assert metrics["tokens"] < sum(len(example.episode.completion) for example in examples)
     assert metrics["reward"] == np.mean([example.episode.transcript.reward for example in examples])
     assert metrics["grad_norm"] < 1e-4  # the environment's reward is logged, and not trained on

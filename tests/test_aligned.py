@@ -16,8 +16,8 @@ from test_processes import launch, statuses, training  # noqa: F401
 import opd_jax
 from opd_jax.checkpoints.run import Run
 from opd_jax.errors import UserError
+from opd_jax.objectives.inputs import LossInputs
 from opd_jax.objectives.objective import Objective
-from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.teachers.aligned import AlignedScores, AlignedTeacher, Positions, Tables
 from opd_jax.teachers.alignment import Aligner
@@ -151,7 +151,7 @@ def test_moving_mass_off_the_shared_tokens_gains_nothing_and_is_paid_for(name):
         """Over the shared tokens that the student could draw; and the penalty."""
         student = jnp.tile(jax.nn.log_softmax(logits), (4, 1))
         drawn = jax.lax.stop_gradient(student[0, :4])
-        given = scores.beside(Given(student, jnp.arange(4), None, drawn), chunk, softmax)
+        given = scores.add_to(LossInputs(student, jnp.arange(4), None, drawn), chunk, softmax)
         return jnp.stack([jax.nn.softmax(drawn) @ objective(given)[0], given.escape_penalty[0]])
 
     moved, evaluate = (

@@ -12,9 +12,8 @@ import tiny
 
 import opd_jax
 from opd_jax.checkpoints import store
-from opd_jax.config import Optimizer
 from opd_jax.evaluation.tasks import headline
-from opd_jax.training.optimizer import Recipe
+from opd_jax.training.optimizer import OptimizerSpec
 
 MINE = """
 import jax
@@ -89,8 +88,8 @@ def mine(tmp_path_factory):
 @pytest.mark.parametrize("discount", [0, 0.5])
 def test_a_users_loss_gets_the_teachers_returns(distill, mine, discount):
     ours, theirs = (
-        tiny.Stepper("distill", distill | {"loss.name": name, "loss.discount": discount})(1)[0]
-        for name in ("sampled_reverse_kl", f"{mine}:by_returns")
+        tiny.Stepper("distill", distill | {"loss.discount": discount} | loss)(1)[0]
+        for loss in ({"loss.options.centre_future": False} if discount else {}, {"loss.name": f"{mine}:by_returns"})
     )
     assert (theirs["loss"], theirs["grad_norm"]) == pytest.approx((ours["loss"], ours["grad_norm"]), rel=1e-5)
     assert abs(ours["loss"]) > 0.1
@@ -182,7 +181,7 @@ def test_muon_orthogonalises_each_layer_on_its_own_and_decays_only_matrices():
     gradients["block.0.mlp.up_proj.weight"][1] *= 100
 
     def updates(decay):
-        muon = Recipe.of(Optimizer(name="muon", weight_decay=decay, clip_norm=0))(0.5)
+        muon = OptimizerSpec.of("muon", {"weight_decay": decay}, {}, clip_norm=0)(0.5)
         return muon.update(gradients, muon.init(weights), weights)[0]
 
     plain, decayed = updates(0.0), updates(0.1)
@@ -227,13 +226,13 @@ def test_the_teacher_follows_the_student_and_resumes(teacher, prompts, tmp_path,
         }
     for steps in (1, 3):
         tiny.train("distill", tmp_path, settings | {"steps": steps})
-    follower = stepper.state.follower.trainable
+    ema_teacher = stepper.state.ema_teacher.trainable
     for name, saved in store.restore(
-        tmp_path, 3, "teacher", store.released(jax.tree.map(lambda x: x + 0, follower))
+        tmp_path, 3, "teacher", store.released(jax.tree.map(lambda x: x + 0, ema_teacher))
     ).items():
-        np.testing.assert_array_equal(saved, follower[name])
+        np.testing.assert_array_equal(saved, ema_teacher[name])
         np.testing.assert_allclose(saved, expected[name], atol=1e-6)
-    assert stepper.step.teachers_at(stepper.state)[0].model is stepper.state.follower
+    assert stepper.step.teachers_at(stepper.state)[0].model is stepper.state.ema_teacher
 
 
 def test_each_update_has_its_share_of_rollouts_and_the_true_share_is_logged(distill):

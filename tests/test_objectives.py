@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, rel_entr, softmax
 
-from opd_jax.objectives.advantages import discounted_returns, group_centred
+from opd_jax.objectives.advantages import Horizons, along_sequence, discounted_returns, group_centred
 from opd_jax.objectives.divergences import top_k, top_k_overlap
+from opd_jax.objectives.inputs import LossInputs
 from opd_jax.objectives.objective import Objective
-from opd_jax.objectives.tokens import Given
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.devices import assuming
 
@@ -21,11 +21,15 @@ def objective(name="sampled_reverse_kl", **options):
     return functools.partial(Objective.of, name, options, **settings)
 
 
-def losses(logits, teacher, make, targets=None, sampler=0.0, task=None, sum_up=None):
+def losses(logits, teacher, make, targets=None, sampler=0.0, task=None, sum_up=None, facts=()):
     """`sum_up` stands for the step's pass over whole sequences."""
     chosen, targets = make(rewarded=task is not None), jnp.zeros(logits.shape[:-1], int) if targets is None else targets
-    given = Given(jax.nn.log_softmax(logits), targets, jax.nn.log_softmax(teacher), sampler, task)
-    return chosen(given._replace(futures=tuple(sum_up(values) for values in chosen.to_sum(given))))[0]
+    given = LossInputs(
+        jax.nn.log_softmax(logits), targets, jax.nn.log_softmax(teacher), sampler, task, facts=dict(facts)
+    )
+    values = chosen.values_to_sum(given)
+    sums = {number: sum_up(span, values[number]) for each in chosen.needs.passes for number, span in each}
+    return chosen(given._replace(sums=sums))[0]
 
 
 def float64_divergence(name, logits, teacher_logits, beta, k):
@@ -101,11 +105,20 @@ class Enumerated:
     def expected_gradient(self, make):
         sampler = self.logprobs(self.logits)
 
-        def sum_up(values):
-            return discounted_returns(values, self.mask, np.zeros_like(self.targets), make().discount) - values
+        def sum_up(span, values):
+            return along_sequence(span, values, self.mask, np.zeros_like(self.targets), make().discount)
+
+        # Each sequence is in a batch with the same three others.
+        horizons = [Horizons([length, 1, 3, 3], make().discount or 0).of(length) for length in self.mask.sum(1)]
+        facts = {
+            "position": np.arange(3) * self.mask,
+            "horizon": np.array([np.pad(h, (0, 3 - len(h))) for h in horizons]),
+        }
 
         def expected(logits):
-            each = losses(logits[self.states], self.teacher[self.states], make, self.targets, sampler, sum_up=sum_up)
+            each = losses(
+                logits[self.states], self.teacher[self.states], make, self.targets, sampler, None, sum_up, facts
+            )
             return jnp.exp(sampler.sum(1)) @ (each * self.mask).sum(1)
 
         return jax.jit(jax.grad(expected))(self.logits)
@@ -138,6 +151,24 @@ def test_the_exact_loss_has_the_sampled_ones_expected_gradient(discount):
 def test_the_baseline_changes_no_expectation_in_between():
     gradients = [Enumerated().expected_gradient(objective(discount=0.5, baseline=on)) for on in (False, True)]
     np.testing.assert_allclose(*gradients, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["reverse_kl", "sampled_reverse_kl"])
+@pytest.mark.parametrize("discount", [0.5, 1.0])
+def test_the_futures_baseline_changes_no_expectation(name, discount):
+    gradients = [
+        Enumerated().expected_gradient(objective(name, discount=discount, centre_future=on)) for on in (False, True)
+    ]
+    np.testing.assert_allclose(*gradients, atol=1e-6)
+
+
+@pytest.mark.parametrize("discount", [0.5, 1.0])
+def test_a_horizon_is_the_mean_over_the_other_rollouts_that_got_as_far(discount):
+    lengths = np.random.default_rng(0).integers(1, 40, 9).tolist()
+    for own, length in enumerate(lengths):
+        others = lengths[:own] + lengths[own + 1 :]
+        to_come = [[sum(discount**k for k in range(1, n - t)) for n in others if n > t] or [0] for t in range(length)]
+        np.testing.assert_allclose(Horizons(lengths, discount).of(length), list(map(np.mean, to_come)), atol=1e-9)
 
 
 @pytest.mark.parametrize("discount", [0.0, 0.5, 0.9, 1.0])

@@ -16,7 +16,7 @@ from opd_jax.errors import DivergedError
 from opd_jax.models.layers import Memory
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import make_mesh
-from opd_jax.planning.costs import Cast
+from opd_jax.planning.abstract import AbstractModels
 from opd_jax.rollouts.cache import Memories
 from opd_jax.rollouts.forecast import Demand, predict_counts
 from opd_jax.rollouts.sampler import Sampler, shape_for
@@ -162,7 +162,7 @@ def test_a_huge_limit_costs_short_rollouts_neither_slots_nor_memory(teacher):
     assert shape.slots == 64
     assert shape.pages * shape.page <= 2 * 32_768
     one_layers_keys = shape.pages * shape.page * 2 * 8 * 4
-    for name, program in sampling_programs(config, Cast(model, [], []), shape).items():
+    for name, program in sampling_programs(config, AbstractModels(model, [], {}, []), shape).items():
         compiled = program.lower().compile()
         assert compiled.memory_analysis().temp_size_in_bytes < one_layers_keys, name
 

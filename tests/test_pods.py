@@ -113,7 +113,7 @@ def test_the_plans_memory_is_the_h100_compilers(gpu_compiler, qwen3_8b):
     plan = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b), "h100:8", compile=True)
     assert plan.fits
     assert plan.as_dict()["compiled_peak_bytes"] == pytest.approx(plan.peak, rel=0.02)
-    for phase in plan.passing:
+    for phase in plan.by_phase:
         assert plan.bytes_while(phase) == pytest.approx(plan.compiled[phase], rel=0.1), phase
 
 

@@ -13,7 +13,7 @@ from test_processes import two_hosts
 from opd_jax.models.feed import MicroBatch
 from opd_jax.parallel import hosts, parts
 from opd_jax.training import clock as clock_module
-from opd_jax.training import step
+from opd_jax.training import gradient
 from opd_jax.training.clock import Clock
 
 
@@ -22,20 +22,20 @@ class Watch:
 
     def __init__(self, monkeypatch):
         self.drains, self.most_scores, self.scores, self.newest = 0, 0, [], None
-        accumulate, block = step.accumulate_gradients, jax.block_until_ready
+        accumulate, block = gradient.accumulate_gradients, jax.block_until_ready
         unpack, gather = MicroBatch.unpack, hosts.gather
 
-        def accumulating(gradients, student, batch, scores, **options):
+        def accumulating(gradients, student, batch, scores, *options):
             self.scores.append(weakref.ref(jax.tree.leaves(scores.per_position)[0]))
             self.most_scores = max(self.most_scores, sum(each() is not None for each in self.scores))
-            gradients, self.newest = accumulate(gradients, student, batch, scores, **options)
+            gradients, self.newest = accumulate(gradients, student, batch, scores, *options)
             return gradients, self.newest
 
         def drained(result, wholly=True):
             self.drains += wholly and threading.current_thread() is threading.main_thread()
             return result
 
-        monkeypatch.setattr(step, "accumulate_gradients", accumulating)
+        monkeypatch.setattr(gradient, "accumulate_gradients", accumulating)
         monkeypatch.setattr(jax, "block_until_ready", lambda arrays: drained(block(arrays)))
         monkeypatch.setattr(MicroBatch, "unpack", lambda batch, read: drained(unpack(batch, read), read is self.newest))
         for module in (hosts, parts):
@@ -54,8 +54,9 @@ def test_the_devices_run_dry_as_often_for_many_micro_batches_as_for_one(distill,
         examples = stepper.step.sample(stepper.state, 1)
         with pytest.MonkeyPatch.context() as monkeypatch:
             watch = Watch(monkeypatch)
-            stepper.step.update(stepper.state, stepper.step.score(stepper.state, examples), 1)
-        assert all(example.statistics for example in examples)
+            found = stepper.step.gradient(stepper.state, examples, 1)
+            stepper.step.update(stepper.state, found, 1)
+        assert len(found.statistics) == len(examples)
         return watch
 
     few, many = watch_update(2), watch_update(40)
@@ -86,14 +87,14 @@ def test_one_hosts_sigterm_stops_both_at_the_next_micro_batch(distill, tmp_path)
     code = f"""
 import signal, pytest
 from opd_jax.errors import Interrupted
-from opd_jax.training import step
-accumulate, calls = step.accumulate_gradients, []
+from opd_jax.training import gradient
+accumulate, calls = gradient.accumulate_gradients, []
 def counted(*arguments, **options):
     calls.append(1)
     if host == 1 and len(calls) == 3:
         signal.raise_signal(signal.SIGTERM)
     return accumulate(*arguments, **options)
-step.accumulate_gradients = counted
+gradient.accumulate_gradients = counted
 with pytest.raises(Interrupted) as stop:
     opd_jax.train(opd_jax.load_config("distill", {settings}), {str(tmp_path / "run")!r})
 assert (stop.value.signal_number, len(calls)) == (signal.SIGTERM, 4)

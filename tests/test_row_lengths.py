@@ -13,8 +13,10 @@ from opd_jax.models.feed import micro_batches
 from opd_jax.parallel.chips import CHIPS
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import make_mesh
-from opd_jax.planning.costs import Lengths, abstract_cast, best_costs
-from opd_jax.studies.plan import read_roles
+from opd_jax.planning.abstract import abstract_models
+from opd_jax.planning.costs import Lengths, best_costs
+from opd_jax.runs.parts import optimizer_of
+from opd_jax.studies.plan import read_architectures
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +30,17 @@ def packer(tmp_path_factory):
     def make(kind, limit, prompts, mean_prompt, longest_prompt, **settings):
         settings |= {"sampling.max_new_tokens": limit, "batch.prompts": prompts, "remat": True}
         config, chip = opd_jax.load_config("distill", models | settings), CHIPS[kind]
-        roles, lengths = read_roles(config), Lengths(longest_prompt, 1, longest_prompt - 1 + limit, mean_prompt)
+        architectures, lengths = (
+            read_architectures(config),
+            Lengths(longest_prompt, 1, longest_prompt - 1 + limit, mean_prompt),
+        )
         with assuming(chip.platform, chip.capability):
-            tokens = best_costs(config, roles, lengths, chip, 1).micro_tokens
-            cast = abstract_cast(config, roles, make_mesh())
+            tokens = best_costs(config, optimizer_of(config), architectures, lengths, chip, 1).micro_tokens
+            abstract = abstract_models(config, architectures, make_mesh())
 
         def pack(episodes):
             with assuming(chip.platform, chip.capability):
-                batches = micro_batches(episodes, [cast.student, *cast.teachers], lengths.longest, tokens)
+                batches = micro_batches(episodes, abstract.all, lengths.longest, tokens)
             return [batch.on_host for batch in batches]
 
         return pack

@@ -21,7 +21,7 @@ from opd_jax.checkpoints.run import Run
 from opd_jax.cli import main
 from opd_jax.data.batch import Episode
 from opd_jax.errors import UserError
-from opd_jax.objectives.objective import Objective, Supply
+from opd_jax.objectives.objective import Objective
 from opd_jax.rollouts.engine import Engine
 from opd_jax.teachers import servers
 from opd_jax.teachers.compare import compare
@@ -249,7 +249,7 @@ def test_a_run_with_a_stalled_teacher_exits_on_sigterm(serve, distill, launch, t
     ("settings", "message"),
     [
         ({"loss.name": "reverse_kl"}, "whole distribution.*loss.top_k=20"),
-        ({"loss.baseline": True}, "with a baseline reads the teacher's whole"),
+        ({"loss.baseline": True}, "whole distribution.*without loss.baseline"),
         ({"loss.name": "jsd", "loss.top_k": 21}, "greater than max allowed: 20"),
         ({"sampling.temperature": 0.7}, "at temperature 1"),
         ({"teacher.ema": 0.9}, "means nothing with a served teacher"),
@@ -263,10 +263,10 @@ def test_what_a_server_cannot_give_is_refused(serve, distill, settings, message)
         tiny.Stepper("distill", distill | {"teacher.url": serve().url} | settings)
 
 
-def test_a_loss_says_how_much_of_the_teacher_it_reads():
-    assert Objective.of("sampled_reverse_kl", discount=0.5).needs.supply == Supply.SAMPLED
-    assert Objective.of("jsd", top_k=3).needs.supply == Supply.TOP_K
-    assert Objective.of("forward_kl").needs.supply == Supply.WHOLE
+def test_a_loss_says_whether_it_reads_the_teachers_whole_distribution():
+    assert not Objective.of("sampled_reverse_kl", discount=0.5).needs.whole_teacher
+    assert not Objective.of("jsd", top_k=3).needs.whole_teacher
+    assert Objective.of("forward_kl").needs.whole_teacher
 
 
 @pytest.mark.slow

@@ -16,15 +16,16 @@ from opd_jax.data.batch import Episode, pack, unpack
 from opd_jax.kernels.attention_blockwise import PackedRows
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
+from opd_jax.runs.parts import optimizer_of, schedule_of
 from opd_jax.teachers.compare import compare
 from opd_jax.teachers.local import score_batch
-from opd_jax.training import state as training_state
 from opd_jax.training.clock import Clock
-from opd_jax.training.gradient import accumulate_gradients, zero_gradients
-from opd_jax.training.optimizer import Recipe, learning_rate
+from opd_jax.training.gradient import Gradient, accumulate_gradients, zero_gradients
+from opd_jax.training.optimizer import State, initial_state
 from opd_jax.training.step import Step
 
 VOCABULARY = Vocabulary(tiny.TOKENS, 264, (tiny.TURN_END, tiny.END_OF_TEXT))
+UNCENTRED = {"centre_future": False}  # the baseline reads facts that only the step supplies; see test_seams.py
 
 
 def random_episodes(seed, groups=3, longest=60):
@@ -93,8 +94,8 @@ def assert_close(ours, expected, tolerance=1e-4):
 @pytest.mark.parametrize(
     ("objective", "normalise", "temperature"),
     [
-        (Objective.of("sampled_reverse_kl", discount=0.9, rewarded=True), "token", 0.6),
-        (Objective.of("reverse_kl", discount=0.7), "token", 1.0),
+        (Objective.of("sampled_reverse_kl", UNCENTRED, discount=0.9, rewarded=True), "token", 0.6),
+        (Objective.of("reverse_kl", UNCENTRED, discount=0.7), "token", 1.0),
         (Objective.of("reverse_kl"), "sequence", 1.0),
         (Objective.of("cross_entropy"), "token", 1.0),
     ],
@@ -115,9 +116,9 @@ def test_loss_and_gradients_equal_the_plain_ones(student, teacher, objective, no
 @pytest.mark.parametrize("seed", range(4))
 def test_micro_batching_packing_and_remat_change_nothing(student, teacher, seed):
     models, episodes = (tiny.load(student), tiny.load(teacher)), random_episodes(seed, groups=5)
-    loss, gradients = gradients_of(*models, episodes, Objective.of("sampled_reverse_kl", discount=0.9))
+    loss, gradients = gradients_of(*models, episodes, Objective.of("sampled_reverse_kl", UNCENTRED, discount=0.9))
     other_loss, others = gradients_of(
-        *models, episodes[::-1], Objective.of("sampled_reverse_kl", discount=0.9), 2, 384, remat=True
+        *models, episodes[::-1], Objective.of("sampled_reverse_kl", UNCENTRED, discount=0.9), 2, 384, remat=True
     )
     assert other_loss == pytest.approx(float(loss), rel=1e-5)
     assert_close(others, gradients, 1e-5)
@@ -198,24 +199,23 @@ def test_no_buffer_is_tokens_by_vocabulary_or_length_by_length(student, teacher)
     assert not any(shape in program for shape in ("4096x264", "4096x4096", "32x1x128x264"))
 
 
-def initial_state(model):
-    return training_state.initial_state(model, Recipe.of(Optimizer())).optimizer
+def initial_moments(model):
+    return initial_state(model, optimizer_of(Config())).optimizer
 
 
 def step(model, moments, gradient, loss=1.0, **settings):
     """The step's own update, on a given gradient and loss."""
     gradients = jax.tree.map(lambda weight: jnp.full_like(weight, gradient), model.trainable)
     config = Config(optimizer=Optimizer(**settings))
-    parts = SimpleNamespace(config=config, optimizer=Recipe.of(config.optimizer), clock=Clock())
-    parts.gradient = lambda *_: (gradients, loss, 0.0)
-    after, _ = Step.update(parts, training_state.State(model, moments), [], 1)
+    parts = SimpleNamespace(optimizer=optimizer_of(config), learning_rate=schedule_of(config), ema=0.0, clock=Clock())
+    after, _ = Step.update(parts, State(model, moments), Gradient(gradients, loss, 1, 0.0, {}), 1)
     return after.student, after.optimizer
 
 
 def test_small_updates_add_up_under_bfloat16_computation(student):
     model = tiny.load(student, "bfloat16")
     model = model.with_weights(jax.tree.map(jnp.ones_like, model.weights))
-    state = initial_state(model)
+    state = initial_moments(model)
     for _ in range(100):
         model, state = step(model, state, 1.0, learning_rate=1e-6)
     np.testing.assert_allclose(model.weights["norm.weight"], 1 - 1e-4, atol=3e-6)
@@ -223,7 +223,7 @@ def test_small_updates_add_up_under_bfloat16_computation(student):
 
 @pytest.mark.parametrize(("gradient", "loss"), [(np.nan, 1.0), (np.inf, 1.0), (1e30, 1.0), (1.0, np.nan)])
 def test_nothing_that_is_not_finite_reaches_the_weights(student, gradient, loss):
-    model, state = step(tiny.load(student), initial_state(tiny.load(student)), gradient, loss)
+    model, state = step(tiny.load(student), initial_moments(tiny.load(student)), gradient, loss)
     assert_close(model.weights, tiny.weights_of(student), 0)
     assert all(not np.any(leaf) for leaf in jax.tree.leaves(state))
 
@@ -232,7 +232,7 @@ def test_the_optimizer_is_clipped_adamw_that_spares_norms(student):
     expected, model = tiny.weights_of(student), tiny.load(student)
     decayed = {name: "norm" not in name for name in expected}
     adamw = optax.chain(optax.clip_by_global_norm(2), optax.adamw(0.1, 0.9, 0.95, weight_decay=0.3, mask=decayed))
-    state, expected_state = initial_state(model), adamw.init(expected)
+    state, expected_state = initial_moments(model), adamw.init(expected)
     for gradient in (1e-3, -5.0, 0.1):
         model, state = step(model, state, gradient, learning_rate=0.1, clip_norm=2, weight_decay=0.3)
         gradients = {name: np.full_like(weight, gradient) for name, weight in expected.items()}
@@ -247,4 +247,6 @@ def test_the_optimizer_is_clipped_adamw_that_spares_norms(student):
 )
 def test_schedules(schedule, rates):
     settings = Optimizer(learning_rate=1, schedule=schedule, warmup_steps=2)
-    assert [learning_rate(settings, step, 6) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-5)
+    assert [schedule_of(Config(optimizer=settings, steps=6))(step) for step in range(1, 7)] == pytest.approx(
+        [0.5, 1, *rates], abs=1e-5
+    )

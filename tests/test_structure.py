@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 def test_imports_point_down_the_manuals_map():
     table = (ROOT / "docs/python.md").read_text().partition("## Where things are")[2]
-    rows = [re.findall(r"`(\w+)/`", line.split("|")[1]) for line in table.splitlines() if line.startswith("| `")]
+    rows = [re.findall(r"`(\w+)/`", line.split("|")[1]) for line in table.splitlines() if re.match(r"\| `\w+/`", line)]
     level = {folder: number for number, folders in enumerate(rows) for folder in folders}
     assert level.keys() == {file.parent.name for file in ROOT.glob("opd_jax/*/__init__.py")}
     for folder in level:

@@ -14,8 +14,8 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.lock import locked
 from opd_jax.checkpoints.run import Run
 from opd_jax.cli import main
+from opd_jax.runs.saved_state import restore_state
 from opd_jax.runs.setup import set_up
-from opd_jax.training.state import restore_state
 
 
 def assert_same_weights(first, second):
@@ -94,8 +94,8 @@ def test_nothing_compiles_after_the_first_step_or_a_restore(distill, tmp_path, r
 def test_several_updates_per_batch(distill, tmp_path):
     settings = {"optimizer.updates_per_batch": 2, "loss.clip": 0.2, "steps": 1}
     trainer = tiny.Stepper("distill", distill | settings)
-    _, outcomes = trainer(1)
-    gaps = [outcome.statistics["sampler_gap"].max() for outcome in outcomes]
+    trainer(1)
+    gaps = [each["sampler_gap"].max() for each in trainer.statistics]
     assert optax.tree.get(trainer.state.optimizer, "count") == 2
     assert max(gaps[:8]) < 1e-4 < min(gaps[8:])
 

@@ -202,10 +202,9 @@ class Stepper:
         self.step, self.state = assemble(self.setup)
 
     def __call__(self, number):
-        from opd_jax.training.metrics import summarise
-
         self.state, outcome = self.step(self.state, number)
-        return summarise(outcome, list(self.setup.config.sources), self.step.part), outcome.examples
+        self.statistics = [outcome.statistics_of(example) for example in outcome.examples]
+        return self.step.metrics(self.state, outcome, list(self.setup.config.sources)), outcome.examples
 
 
 CALL = '<tool_call>{"name": "find", "arguments": {}}</tool_call>'

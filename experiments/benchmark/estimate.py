@@ -16,7 +16,7 @@ from opd_jax.files import write_json
 from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.parallel.devices import divide_up, tiles
 from opd_jax.parallel.mesh import make_mesh
-from opd_jax.planning.costs import Roles, abstract_cast
+from opd_jax.planning.abstract import Architectures, Named, abstract_models
 from opd_jax.studies.compiler import absent_devices
 from opd_jax.studies.programs import updating_programs
 
@@ -48,8 +48,12 @@ def compiled_text(case: Case) -> tuple[str, int]:
     )
     config = load_config("distill", {"lora.rank": case.rank, "remat": case.remat})
     with absent_devices("h100", 1) as devices:
-        cast = abstract_cast(config, Roles(student, [teacher], None), make_mesh(devices=devices))
-        program = updating_programs(config, cast, case.tokens)[case.program]
+        models = abstract_models(
+            config,
+            Architectures(Named("student", student), [Named("teacher", teacher)], {}),
+            make_mesh(devices=devices),
+        )
+        program = updating_programs(config, models, case.tokens)[case.program]
         return program.lower().compile().as_text(), divide_up(case.tokens, tiles().head)
 
 

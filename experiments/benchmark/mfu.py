@@ -23,7 +23,7 @@ from opd_jax.parallel.chips import this_chip
 from opd_jax.parallel.devices import divide_up, platform, tiles
 from opd_jax.parallel.mesh import row_shards
 from opd_jax.parallel.storage import from_storage
-from opd_jax.teachers.local import _score, score_batch
+from opd_jax.teachers.local import forward, score_batch
 from opd_jax.training.gradient import accumulate_gradients, zero_gradients
 
 REPEATS = 5
@@ -50,7 +50,7 @@ def report(teacher: Model, student: Model, length: int, per_row: int, remat: boo
     objective, vocabulary = Objective.of("reverse_kl"), Vocabulary(rows - 1, rows, (0, 1))
     scores, gradients, student = score_batch(teacher, batch), zero_gradients(student), working_copy(student)
     traced = {
-        "score": _score.trace(teacher, batch),
+        "score": forward.trace(teacher, batch.teacher_inputs),
         "update": accumulate_gradients.trace(gradients, student, batch, scores, objective, vocabulary, remat=remat),
     }
 

@@ -15,7 +15,6 @@ from opd_jax.files import write_json
 from opd_jax.parallel.devices import on_cpu
 from opd_jax.parallel.products import product
 from opd_jax.runs.setup import assemble, set_up
-from opd_jax.training.metrics import count_flops, summarise
 
 
 def peak_gb() -> float:
@@ -43,8 +42,7 @@ def run_steps(settings: dict, numbers: Iterable[int]) -> Iterator[tuple[dict, in
     token = 2 * 2 * spec.attention_layers * spec.kv_heads * spec.head_dim
     for number in numbers:
         state, outcome = step(state, number)
-        metrics = summarise(outcome, list(setup.config.sources), step.part) | outcome.seconds
-        metrics |= count_flops(outcome.examples, state.student, step.teachers, setup.sources, step.part)
+        metrics = step.metrics(state, outcome, list(setup.config.sources))
         lengths = [(len(each.episode.prompt), len(each.episode.completion)) for each in outcome.examples]
         read = weights * max(new for _, new in lengths) + token * sum(new * (old + new // 2) for old, new in lengths)
         yield metrics, read

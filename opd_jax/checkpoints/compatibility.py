@@ -9,7 +9,7 @@ from opd_jax.checkpoints.resolve import resolve
 from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.config import ChatFormat
 from opd_jax.data.chat import Chat
-from opd_jax.data.shared_tokens import check_same_ids, with_chat_tokens
+from opd_jax.data.shared_tokens import check_same_ids, reads_same_ids, with_chat_tokens
 from opd_jax.data.template import without_fixed_date
 from opd_jax.data.text_files import read_text
 from opd_jax.data.tokenization import Tokenization
@@ -17,21 +17,29 @@ from opd_jax.errors import UserError
 from opd_jax.files import location
 
 
-def common_chat(student: StoredModel, teachers: Sequence[StoredModel | ServedModel], settings: ChatFormat) -> Chat:
+def common_chat(
+    student: StoredModel,
+    teachers: Sequence[StoredModel | ServedModel],
+    settings: ChatFormat,
+    references: Sequence[StoredModel] = (),
+) -> Chat:
     """The student's tokenizer, the teacher's template unless another is named, and the stop tokens of every model."""
     models: list[StoredModel | ServedModel] = [*teachers, student]
-    rows = min(model.architecture.vocab_rows for model in models if isinstance(model, StoredModel))
+    for reference in references:
+        if not reads_same_ids(student.tokenization, reference.tokenization):
+            raise UserError(f"A reference needs the student's tokenizer, and {reference.name} has another.")
+    rows = min(model.architecture.vocab_rows for model in (*models, *references) if isinstance(model, StoredModel))
     from_file = settings.template.endswith((".jinja", ".j2"))
     if settings.template and not from_file:
         models.insert(0, resolve(settings.template))
         if not models[0].tokenization.template:
             raise UserError(f"{settings.template} has no chat template to take.")
-    for first, second in itertools.combinations(models, 2):
+    for first, second in itertools.combinations([*models, *references], 2):
         check_same_ids(first.tokenization, second.tokenization, first.name, second.name)
 
     lead = next((model for model in models if model.tokenization.template), models[0]).tokenization
     extended = student.tokenization if lead is student.tokenization else with_chat_tokens(student.tokenization, lead)
-    stop_ids = tuple(token for model in models for token in model.tokenization.stop_ids)
+    stop_ids = tuple(token for model in (*models, *references) for token in model.tokenization.stop_ids)
     template = read_text(location(settings.template)) if from_file else lead.template
     if not settings.template and _extends(student.tokenization.template, template):
         template = student.tokenization.template  # the same, with the arguments that it was trained with

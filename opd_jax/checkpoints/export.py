@@ -43,7 +43,7 @@ def export(model: str | Path, out: str | Path, dtype: str | None = None, adapter
     hosts.check_agreement({"the model": stored.identity, "dtype": dtype, "adapter": adapter})
     if adapter and not stored.lora:
         raise UserError(f"{model} has no LoRA adapter. Leave out --adapter to export its weights.")
-    if adapter and stored.architecture.family.hybrid and stored.architecture.experts:
+    if adapter and stored.architecture.family.shared_expert:
         raise UserError("PEFT passes over the adapters of this family's experts. Leave out --adapter to merge them.")
     chat, loader = common_chat(stored, [], ChatFormat()), Loader(mesh_for([stored.architecture], MeshShape()), dtype)
     weights = loader.adapter(stored, dtype) if adapter else loader.merged(stored, dtype).weights

@@ -20,7 +20,7 @@ from opd_jax.checkpoints.remote_weights import RemoteFile
 from opd_jax.checkpoints.stored_forms import FP8, as_the_decoder_has_them
 from opd_jax.errors import UserError
 from opd_jax.files import is_remote, write_json
-from opd_jax.models.model import Weights, WeightShapes, is_adapter
+from opd_jax.models.model import Weights, WeightShapes
 from opd_jax.parallel.storage import to_storage
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -47,7 +47,7 @@ def tensor_names(shapes: Mapping[str, Any], period: int) -> dict[str, list[str]]
             continue
         _, place, rest = name.split(".", 2)
         pattern = (
-            f"base_model.model.model.layers.{{}}.{rest}.weight" if is_adapter(name) else f"model.layers.{{}}.{rest}"
+            f"base_model.model.model.layers.{{}}.{rest}.weight" if ".lora_" in name else f"model.layers.{{}}.{rest}"
         )
         names[name] = [
             pattern.replace(".experts.", ".experts.{}.").format(repeat * period + int(place), *expert)

@@ -10,7 +10,8 @@ from opd_jax.checkpoints.stored import StoredModel
 from opd_jax.config import MeshShape
 from opd_jax.kernels.table import Kernels
 from opd_jax.models.architecture import Lora
-from opd_jax.models.model import Model, Weights, add_adapter, is_adapter, merge_adapter
+from opd_jax.models.initialise import add_adapter
+from opd_jax.models.model import Model, Weights, merge_adapter
 from opd_jax.models.placement import job_for, kernels_for, mesh_for
 from opd_jax.parallel.storage import to_storage
 
@@ -62,8 +63,7 @@ class Loader:
         return model.with_weights(stored.read(model.shapes(dtype)))
 
     def adapter(self, stored: StoredModel, dtype: str) -> Weights:
-        shapes = replace(self._empty(stored), lora=stored.lora).shapes(dtype)
-        return stored.read({name: shape for name, shape in shapes.items() if is_adapter(name)})
+        return stored.read(replace(self._empty(stored), lora=stored.lora).adapter_shapes(dtype))
 
     def _empty(self, stored: StoredModel) -> Model:
         return Model({}, stored.architecture, None, self.dtype, self.mesh, self.kernels)

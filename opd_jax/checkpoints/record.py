@@ -53,7 +53,7 @@ def experiment_settings(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_location(key: str) -> bool:
-    return key.startswith("eval.data.") or (key.endswith(_LOCATIONS) and ".options." not in key)
+    return key.startswith(("eval.data.", "references.")) or (key.endswith(_LOCATIONS) and ".options." not in key)
 
 
 def versions() -> dict[str, str]:

@@ -10,7 +10,7 @@ episode is a segment that begins with that last token, so every token predicts t
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -26,6 +26,7 @@ Layout = Literal["shared", "packed", "few"]  # prompts shared; whole episodes si
 FEW = 8  # sequences in a row of that layout, with its padding as one
 _SLIGHT_PROMPT = 25  # a prompt is slight beside a completion this many times as long
 RowPlan = list[list[int]]  # a row's groups of episodes that share a prompt
+Weight = float | Float[np.ndarray, " _tokens"]  # of an episode's tokens in the loss
 Arrays = TypeVar("Arrays")  # a pytree
 
 
@@ -57,7 +58,7 @@ class Episode:
 
     @property
     def columns(self) -> int:
-        """That it fills in a row of its own."""
+        """The positions that this episode takes when it is packed alone."""
         return self.prefix_length + len(self.completion)
 
 
@@ -76,21 +77,15 @@ class Batch(NamedTuple):
     teacher_inputs: Inputs
     targets: PerPosition
     mask: PerPosition
-    weights: PerPosition  # of each token's loss; they sum to 1 over all micro-batches of an update
+    weights: PerPosition  # of each token's loss, already divided by the size of the update
     sampler_logprobs: PerPosition
     advantages: PerPosition
     episodes: PerPosition  # the index of the episode that a target belongs to
-
-
-def loss_weights(episodes: Sequence[Episode], normalise: str, tokens: int, sequences: int) -> list[float]:
-    """Of each episode's tokens, in an update that has so many `tokens` and `sequences` on all hosts together."""
-    if normalise == "token":
-        return [1 / tokens for _ in episodes]
-    return [1 / (episode.trained_tokens * sequences) for episode in episodes]
+    facts: Mapping[str, PerPosition] = {}  # such as each token's reward, if the loss reads them
 
 
 def pack(
-    episodes: Sequence[Episode], rows: int, length: int, weights: Sequence[float] = (), layout: Layout = "shared"
+    episodes: Sequence[Episode], rows: int, length: int, weights: Sequence[Weight] = (), layout: Layout = "shared"
 ) -> list[Batch]:
     """Micro-batches of `rows` x `length` tokens that hold each episode once. By default all tokens weigh the same."""
     weights = weights or even_weights(episodes)
@@ -101,7 +96,7 @@ def pack(
 
 
 def fill(
-    episodes: Sequence[Episode], plan: list[RowPlan], rows: int, length: int, weights: Sequence[float], layout: Layout
+    episodes: Sequence[Episode], plan: list[RowPlan], rows: int, length: int, weights: Sequence[Weight], layout: Layout
 ) -> Batch:
     batch = empty_batch(rows, length, layout)
     for row, groups in enumerate(plan):
@@ -112,7 +107,7 @@ def fill(
             for inputs, prompt in zip(batch[:2], episodes[group[0]].prompts, strict=True):
                 _write(inputs, row, start - len(prompt) + 1, prompt[:-1], 0, segment=prefix, prefix=-1)
             for index in group:
-                # An episode that shares with none simply goes on in its prompt's segment.
+                # An episode that has its prompt to itself continues the prompt's segment.
                 ids = (prefix, -1) if len(group) == 1 else (start, prefix)
                 _write_episode(batch, row, start, ids, episodes[index], index, weights[index])
                 start += len(episodes[index].completion)
@@ -132,8 +127,8 @@ def plan_rows(episodes: Sequence[Episode], chosen: Iterable[int], length: int, l
         prompts = tuple(prompt.tobytes() for prompt in episodes[index].prompts)
         by_prompt[prompts if layout == "shared" else index].append(index)
 
-    def turn(member: tuple[int, list[int]]) -> int:
-        """A prompt's episodes go in together, apart from those so long that repeating it costs less than a gap."""
+    def packing_order(member: tuple[int, list[int]]) -> int:
+        """Keeps a prompt's episodes together, unless they are so long that repeating the prompt wastes less room."""
         episode, longest = episodes[member[0]], episodes[member[1][0]]
         is_long = len(longest.completion) > _SLIGHT_PROMPT * episode.prefix_length and 4 * longest.columns > length
         return -len((episode if is_long else longest).completion)
@@ -142,7 +137,7 @@ def plan_rows(episodes: Sequence[Episode], chosen: Iterable[int], length: int, l
     free = np.full(len(members), length)
     plan: dict[int, RowPlan] = defaultdict(list)
     placed: dict[int, dict[int, list[int]]] = defaultdict(dict)  # each prompt's groups, by row
-    for index, indices in sorted(members, key=turn):
+    for index, indices in sorted(members, key=packing_order):
         groups, size, prefix = placed[indices[0]], len(episodes[index].completion), episodes[index].prefix_length
         assert prefix + size <= length, "an episode is longer than a row"
         row = next((row for row in groups if free[row] >= size), None)
@@ -183,7 +178,7 @@ def _write(inputs: Inputs, row: int, start: int, tokens: Ids, position: int, seg
 
 
 def _write_episode(
-    batch: Batch, row: int, start: int, ids: tuple[int, int], episode: Episode, index: int, weight: float
+    batch: Batch, row: int, start: int, ids: tuple[int, int], episode: Episode, index: int, weight: Weight
 ) -> None:
     for inputs, prompt in zip(batch[:2], episode.prompts, strict=True):
         tokens = np.concatenate([prompt[-1:], episode.completion[:-1]])

@@ -251,10 +251,10 @@ def with_system_prompt(messages: list[Message], text: str) -> list[Message]:
     return [{"role": "system", "content": text}, *rest]
 
 
-def for_teacher(teacher: Teacher, row: Row, messages: list[Message]) -> list[Message]:
-    """The teacher's own system prompt and context go before any system prompt that the student has."""
-    parts = [teacher.system_prompt]
-    if teacher.context_column:
+def for_teacher(teacher: Teacher, row: Row, messages: list[Message], context: str | None = None) -> list[Message]:
+    """The teacher's own system prompt and `context`, by default the row's, go before the student's system prompt."""
+    parts = [teacher.system_prompt, context or ""]
+    if teacher.context_column and context is None:
         parts.append(text_of(row.require(teacher.context_column, setting="teacher.context_column"), row))
     if not any(parts):
         return messages

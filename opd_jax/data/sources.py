@@ -51,6 +51,11 @@ class Conversations:
         ids = self.reader.chat.prompts([ours] if ours is theirs else [ours, theirs])
         return ids[0], ids[-1]
 
+    def teacher_prompt(self, index: int, opening: list[Message] | None, context: str | None = None) -> Ids:
+        """With an environment's `opening` in place of the row's messages, or a hook's `context` in place of its own."""
+        messages = for_teacher(self.reader.teacher, self.row(index), opening or self.messages(index), context)
+        return (self.reader.teacher_chat or self.reader.chat).prompts([messages])[0]
+
     def episodes(self, index: int) -> list[Episode]:
         whole = self.reader.whole_episodes(self.row(index))
         cut = [_cut(episode, self.reader.max_tokens) for episode in whole]

@@ -16,7 +16,7 @@ from opd_jax.parallel import hosts
 from opd_jax.rollouts.generate import Generator
 from opd_jax.teachers.compare import compare
 from opd_jax.teachers.find import FoundTeacher
-from opd_jax.teachers.interface import Teacher
+from opd_jax.teachers.interface import Feature, Teacher
 
 
 class PreparedTask:
@@ -41,7 +41,7 @@ class PreparedTask:
             raise UserError("The task environment needs one with get_reward(): --environment, or environment.name.")
         if teacher:
             if agent:
-                teacher.refuse_if_aligned("An environment", "its turns are written in the student's template")
+                teacher.check_supports([Feature.MANY_TURNS])
             teacher.check_room(self.generator.width + sampling.max_new_tokens)
         scorer = teacher and (teacher.identity, briefing.ema, checksum(map(self._teacher_messages, task.problems)))
         self.label = task.label(

@@ -28,6 +28,7 @@ from opd_jax.rollouts.completions import Data, given_rows
 from opd_jax.rollouts.generate import Generator, loader_for, messages_of, resolve_for_inference
 from opd_jax.teachers.compare import compare
 from opd_jax.teachers.find import FoundTeacher, find_teachers
+from opd_jax.teachers.interface import Feature
 from opd_jax.teachers.servers import VLLM_TOP_K
 
 _ROWS_AT_ONCE = 256
@@ -80,7 +81,7 @@ def scored_rows(
         check_environment(options, stored.usage)
     generator = Generator(bare(), chat, options, context, clip) if next(bare(), None) else None
     if generator and generator.agent:
-        found.refuse_if_aligned("An environment", "its turns are written in the student's template")
+        found.check_supports([Feature.MANY_TURNS])
     if generator:
         length = max(length, generator.width + generator.sampling.max_new_tokens)
     hosts.together(lambda: found.check_room(length + 1))
@@ -136,7 +137,7 @@ def _for_teacher(item: Conversation, episode: Episode, teacher: FoundTeacher) ->
     if not teacher.aligner:
         return episode
     if episode.mask is not None:
-        teacher.refuse_if_aligned("A rollout of many turns", "its turns are written in the student's template")
+        teacher.check_supports([Feature.MANY_TURNS])
     messages = item.messages[:-1] if _is_answered(item) else item.prompt
     return replace(episode, teacher_prompt=teacher.chat.prompts([messages])[0])
 

@@ -13,14 +13,14 @@ from jax.experimental.pallas import next_power_of_2
 from jaxtyping import Array
 
 from opd_jax.kernels import grouped_megablox, grouped_plain, grouped_triton
-from opd_jax.kernels.shapes import Counts, Matrices, Tokens
+from opd_jax.kernels.shapes import Counts, Matrices, TokenFeatures
 from opd_jax.parallel.storage import activation_dtype, rounded
 
 
 class Products(NamedTuple):
     """One kind of device's way to multiply."""
 
-    by_tile: Callable[..., Tokens]  # each token times its expert's matrix, and zeros after the last expert's
+    by_tile: Callable[..., TokenFeatures]  # each token times its expert's matrix, and zeros after the last expert's
     by_expert: Callable[..., Matrices]  # left.T @ right, over each expert's own tokens
     least_tile: int
     most_tile: int
@@ -39,21 +39,21 @@ PRODUCTS = {
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 5, 6))
 def grouped_product(
-    products: Products, tile: int, counts: Counts, x: Tokens, weights: Matrices, dtype: str, result: str
-) -> Tokens:
+    products: Products, tile: int, counts: Counts, x: TokenFeatures, weights: Matrices, dtype: str, result: str
+) -> TokenFeatures:
     """Each run of `counts[e]` tokens times `weights[e].T`, and zeros after the last."""
     return products.by_tile(_operand(x, dtype), _operand(weights, dtype), counts, tile, result, transposed=True)
 
 
 def _forward(
-    products: Products, tile: int, counts: Counts, x: Tokens, weights: Matrices, dtype: str, result: str
-) -> tuple[Tokens, tuple]:
+    products: Products, tile: int, counts: Counts, x: TokenFeatures, weights: Matrices, dtype: str, result: str
+) -> tuple[TokenFeatures, tuple]:
     return grouped_product(products, tile, counts, x, weights, dtype, result), (counts, x, weights)
 
 
 def _backward(
-    products: Products, tile: int, dtype: str, _: str, saved: tuple, cotangent: Tokens
-) -> tuple[None, Tokens, Matrices | None]:
+    products: Products, tile: int, dtype: str, _: str, saved: tuple, cotangent: TokenFeatures
+) -> tuple[None, TokenFeatures, Matrices | None]:
     counts, x, weights = saved
     cotangent = _operand(cotangent, dtype)
     to_x = products.by_tile(cotangent, _operand(weights, dtype), counts, tile, x.dtype.name, transposed=False)

@@ -3,18 +3,20 @@
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
-from opd_jax.kernels.shapes import Counts, Matrices, Tokens
+from opd_jax.kernels.shapes import Counts, Matrices, TokenFeatures
 from opd_jax.parallel.devices import platform
 
 
-def by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:
+def by_tile(
+    x: TokenFeatures, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool
+) -> TokenFeatures:
     tiling = tile, _block(x.shape[1]), _block(weights.shape[1 if transposed else 2])
     some = counts.at[0].add(tile * (counts.sum() == 0))  # so that the kernel's grid is never empty
     y = gmm(x, weights, some, jnp.dtype(result), tiling, transpose_rhs=transposed, interpret=platform() != "tpu")
     return jnp.where(jnp.arange(len(y))[:, None] < counts.sum(), y, 0)  # the kernel never wrote the rest
 
 
-def by_expert(left: Tokens, right: Tokens, counts: Counts, tile: int) -> Matrices:
+def by_expert(left: TokenFeatures, right: TokenFeatures, counts: Counts, tile: int) -> Matrices:
     tiling = tile, _block(left.shape[1]), _block(right.shape[1])
     return tgmm(left.T, right, counts, jnp.dtype("float32"), tiling, interpret=platform() != "tpu")
 

@@ -9,17 +9,19 @@ from jax.experimental import pallas
 from jaxtyping import Array
 
 from opd_jax.kernels import triton
-from opd_jax.kernels.shapes import Counts, Matrices, Tokens
+from opd_jax.kernels.shapes import Counts, Matrices, TokenFeatures
 
 _COLUMNS = 128  # of a block of the result
 
 
-def by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:
+def by_tile(
+    x: TokenFeatures, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool
+) -> TokenFeatures:
     width = weights.shape[1 if transposed else 2]
     return _by_tile(_widened(x), _widened(weights), counts, tile, result, transposed)[:, :width]
 
 
-def by_expert(left: Tokens, right: Tokens, counts: Counts, tile: int) -> Matrices:
+def by_expert(left: TokenFeatures, right: TokenFeatures, counts: Counts, tile: int) -> Matrices:
     return _by_expert(_widened(left), _widened(right), counts, tile)[:, : left.shape[1], : right.shape[1]]
 
 
@@ -39,7 +41,9 @@ def _depth(x: Array) -> int:
     return 128 // x.dtype.itemsize
 
 
-def _by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool) -> Tokens:
+def _by_tile(
+    x: TokenFeatures, weights: Matrices, counts: Counts, tile: int, result: str, transposed: bool
+) -> TokenFeatures:
     """Each tile of tokens times its expert's matrix."""
     width = weights.shape[1 if transposed else 2]
     columns, depth = math.gcd(width, _COLUMNS), math.gcd(x.shape[1], _depth(x))
@@ -64,7 +68,7 @@ def _by_tile(x: Tokens, weights: Matrices, counts: Counts, tile: int, result: st
     return _call(kernel, (len(x) // tile, width // columns), shape, block)(owners, x, weights)
 
 
-def _by_expert(left: Tokens, right: Tokens, counts: Counts, tile: int) -> Matrices:
+def _by_expert(left: TokenFeatures, right: TokenFeatures, counts: Counts, tile: int) -> Matrices:
     """For each expert, left.T @ right over its own tokens."""
     rows, columns = (math.gcd(x.shape[1], _COLUMNS) for x in (left, right))
     depth, ends = min(tile, _depth(left)), jnp.cumsum(counts, dtype=jnp.int32)

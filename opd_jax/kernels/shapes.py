@@ -15,7 +15,7 @@ Lengths = Int[Array, " slots"]  # 0 for an idle slot
 Queries = Float[Array, "slots heads dim"]  # scaled already
 
 # Grouped products
-Tokens = Float[Array, "tokens _features"]
+TokenFeatures = Float[Array, "tokens _features"]
 Matrices = Shaped[Array, "experts outputs inputs"]
 Counts = Int[Array, " experts"]  # each a multiple of the tile
 

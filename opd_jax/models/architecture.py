@@ -152,12 +152,11 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     rope, context = _rope(config, FULL, head_dim, family)
     experts = recurrence = None
     if family.experts:
-        total, shared = (
-            config.get("num_experts") or config["num_local_experts"],
-            config.get("shared_expert_intermediate_size", 0),
-        )
         experts = Experts(
-            total, config["num_experts_per_tok"], family.hybrid or config["norm_topk_prob"], shared * family.hybrid
+            total=config.get("num_experts") or config["num_local_experts"],
+            active=config["num_experts_per_tok"],
+            renormalise=family.always_renormalises or config["norm_topk_prob"],
+            shared_width=config.get("shared_expert_intermediate_size", 0) if family.shared_expert else 0,
         )
     if LINEAR in kinds:
         sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
@@ -188,7 +187,7 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
 def _layer_kinds(config: Mapping[str, Any], family: Family) -> tuple[str, ...]:
     usual = SLIDING if family.windows and config.get("sliding_window") else FULL
     kinds = config.get("layer_types") or [usual] * config["num_hidden_layers"]
-    if unknown := set(kinds) - {FULL, usual, LINEAR if family.hybrid else FULL}:
+    if unknown := set(kinds) - {FULL, usual, LINEAR if family.recurrent_layers else FULL}:
         raise UserError(f"layer_types with {unknown.pop()!r} are not implemented.")
     rotated = config.get("no_rope_layers") or [True] * len(kinds)  # despite its name, 1 means rope
     return tuple(kind if has_rope else UNROTATED for kind, has_rope in zip(kinds, rotated, strict=False))
@@ -197,7 +196,7 @@ def _layer_kinds(config: Mapping[str, Any], family: Family) -> tuple[str, ...]:
 def _rope(config: Mapping[str, Any], kind: str, head_dim: int, family: Family) -> tuple[Rope, int]:
     """For one kind of layer, with the context that it allows."""
     rope, context = rope_parameters(config, kind), config["max_position_embeddings"]
-    rotated = int(head_dim * rope.pop("partial_rotary_factor", 1)) if family.hybrid else head_dim
+    rotated = int(head_dim * rope.pop("partial_rotary_factor", 1)) if family.partial_rope else head_dim
     if rope["rope_type"] == "yarn":
         original = rope["original_max_position_embeddings"]
         rope["factor"] = rope.get("factor") or context / original

@@ -20,13 +20,13 @@ from opd_jax.models.layers import (
     Hidden,
     RMSNorm,
     SelfAttention,
-    declare,
 )
+from opd_jax.models.parameters import Kind, declare, normal
 from opd_jax.models.recurrence import GatedDeltaNet
 from opd_jax.parallel.mesh import constrain
 from opd_jax.parallel.storage import activation_dtype, ready
 
-Tokens = Int[Array, "rows length"]
+TokenIds = Int[Array, "rows length"]
 # transformers' names for the norms before and after the attention, and before and after the MLP.
 _NORMS = {
     "before": ("input_layernorm", "", "post_attention_layernorm", ""),
@@ -45,7 +45,7 @@ class Layer(nnx.Module):
         self.kind, spec = kind, plan.architecture
         self.norms = _NORMS[spec.family.norms]
         for name in filter(None, self.norms):
-            setattr(self, name, RMSNorm(plan.stacked((spec.width,)), plan))
+            setattr(self, name, RMSNorm(spec.width, plan))
         if kind == LINEAR:
             self.linear_attn = GatedDeltaNet(plan)
         else:
@@ -68,7 +68,8 @@ def _same(x: Hidden) -> Hidden:
 
 class TokenTable(nnx.Module):
     def __init__(self, plan: Blueprint):
-        self.weight = declare((plan.architecture.vocab_rows, plan.architecture.width), ("vocab", "embed"))
+        shape = plan.architecture.vocab_rows, plan.architecture.width
+        self.weight = declare(shape, Kind.MATRIX, normal(plan.deviation), ("vocab", "embed"))
 
 
 class Decoder(nnx.Module):
@@ -78,11 +79,11 @@ class Decoder(nnx.Module):
         self.spec, self.dtype = plan.architecture, plan.dtype
         self.embed_tokens = TokenTable(plan)
         self.block = nnx.Dict({str(place): Layer(kind, plan) for place, kind in enumerate(self.spec.block)})
-        self.norm = RMSNorm(declare((self.spec.width,)), plan)
+        self.norm = RMSNorm(self.spec.width, plan, stacked=False)
         if not self.spec.tied_head:
             self.lm_head = TokenTable(plan)
 
-    def __call__(self, tokens: Tokens, positions: Positions, rows: Context, remat: bool) -> Hidden:
+    def __call__(self, tokens: TokenIds, positions: Positions, rows: Context, remat: bool) -> Hidden:
         """Whole sequences, in packed rows."""
         kinds = self.spec.block
 
@@ -103,7 +104,7 @@ class Decoder(nnx.Module):
         return constrain(ready(self.norm, self.dtype)(x), "rows")
 
     def extend(
-        self, tokens: Tokens, positions: Positions, caches: Sequence[AnyContext]
+        self, tokens: TokenIds, positions: Positions, caches: Sequence[AnyContext]
     ) -> tuple[Hidden, list[AnyContext]]:
         """The next tokens of cached sequences. A scan would copy each layer's weights, so the block is all layers."""
         assert self.spec.repeats == 1
@@ -119,7 +120,7 @@ class Decoder(nnx.Module):
             updated.append(cache)
         return ready(self.norm, self.dtype)(x), updated
 
-    def _embed(self, tokens: Tokens) -> Hidden:
+    def _embed(self, tokens: TokenIds) -> Hidden:
         # Each shard looks up its columns for its replica's rows. Left to itself, XLA builds every row on every device.
         def look_up(table: Array) -> Array:
             return constrain(table[constrain(tokens, "replicas")], "replicas", None, "embed")

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Float32, Int
 from opd_jax.kernels.grouped import PRODUCTS, Products, grouped_product
 from opd_jax.models.layers import MLP, Blueprint, Hidden, Linear
 from opd_jax.parallel.devices import round_up
-from opd_jax.parallel.exchange import Chosen, Shares, Tokens, at_their_experts
+from opd_jax.parallel.exchange import Chosen, Shares, TokenStates, at_their_experts
 from opd_jax.parallel.mesh import Axes, constrain, local_partition, per_device
 from opd_jax.parallel.storage import activation_dtype
 
@@ -44,7 +44,7 @@ class MixtureOfExperts(nnx.Module):
         params = jax.tree.map(functools.partial(_gather, dtype=self.gate.dtype), stored, is_leaf=_is_param)
         sliced_over = layouts["down_proj"]["weight"][2]
 
-        def mix(params: nnx.State, tokens: Tokens, shares: Shares, chosen: Chosen) -> Tokens:
+        def mix(params: nnx.State, tokens: TokenStates, shares: Shares, chosen: Chosen) -> TokenStates:
             return _mix(nnx.merge(graph, params), PRODUCTS[self.form], tokens, shares, chosen)
 
         def run(params: nnx.State, x: Hidden, shares: Routing, chosen: Int[Array, "rows length active"]) -> Hidden:
@@ -69,8 +69,8 @@ def _working_axes(param: nnx.Param) -> Axes:
 
 
 def _gather(param: nnx.Param, dtype: str) -> nnx.Param:
-    """Float32 weights travel in the computation dtype, and their gradients in float32."""
-    if param.dtype != jnp.float32:
+    """Gathers a float32 weight in the computation dtype, and scatters its gradient in float32."""
+    if param.dtype != jnp.float32:  # XLA gathers it as it is
         return param
 
     @jax.custom_jvp
@@ -82,7 +82,7 @@ def _gather(param: nnx.Param, dtype: str) -> nnx.Param:
     return jax.tree.map(gather, param)
 
 
-def _mix(experts: MLP, products: Products, tokens: Tokens, shares: Shares, chosen: Chosen) -> Tokens:
+def _mix(experts: MLP, products: Products, tokens: TokenStates, shares: Shares, chosen: Chosen) -> TokenStates:
     """The sum of each token's experts' outputs, on one device."""
     count = experts.down_proj.weight.shape[0]
     tile = products.tile_for(chosen.size, count)

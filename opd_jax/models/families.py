@@ -12,12 +12,18 @@ class Family(NamedTuple):
     scaled_embedding: bool = False  # by the root of the width
     always_biased: tuple[str, ...] = ()
     windows: bool = False  # it may have layers with a sliding window
-    hybrid: bool = False  # it has recurrent layers, and gated attention with rope on a part of each head
+    recurrent_layers: bool = False  # it may have gated DeltaNet layers
+    gated_attention: bool = False  # q_proj also gives a gate for the attention's output
+    partial_rope: bool = False  # rope may turn only a part of each head
     experts: bool = False
+    shared_expert: bool = False  # which every token passes through
+    always_renormalises: bool = False  # the chosen experts' shares, whatever norm_topk_prob says
 
 
 _QWEN3 = Family("Qwen3ForCausalLM", qk_norm="each head")
-_QWEN3_5 = _QWEN3._replace(causal_lm="Qwen3_5ForCausalLM", norm_offset=1.0, hybrid=True)
+_QWEN3_5 = _QWEN3._replace(
+    causal_lm="Qwen3_5ForCausalLM", norm_offset=1.0, recurrent_layers=True, gated_attention=True, partial_rope=True
+)
 FAMILIES = {
     "llama": Family("LlamaForCausalLM"),
     "smollm3": Family("SmolLM3ForCausalLM"),
@@ -36,6 +42,8 @@ FAMILIES = {
     "qwen3": _QWEN3,
     "qwen3_moe": _QWEN3._replace(causal_lm="Qwen3MoeForCausalLM", experts=True),
     "qwen3_5_text": _QWEN3_5,
-    "qwen3_5_moe_text": _QWEN3_5._replace(causal_lm="Qwen3_5MoeForCausalLM", experts=True),
+    "qwen3_5_moe_text": _QWEN3_5._replace(
+        causal_lm="Qwen3_5MoeForCausalLM", experts=True, shared_expert=True, always_renormalises=True
+    ),
 }
 MULTIMODAL = ("gemma3", "qwen3_5", "qwen3_5_moe")  # of which only the text model is used

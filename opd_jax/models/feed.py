@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from opd_jax.data.batch import Batch, Episode, Layout, even_weights, fill, unpack
+from opd_jax.data.batch import Batch, Episode, Layout, Weight, even_weights, fill, unpack
 from opd_jax.data.row_lengths import RowLengths, plan_micro_batches
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model
 from opd_jax.parallel import hosts
+from opd_jax.parallel.devices import round_up
 from opd_jax.parallel.parts import local_rows, my_part, shard_rows
 
 
@@ -23,8 +24,11 @@ class MicroBatch(NamedTuple):
 
     @property
     def on_devices(self) -> Batch:
-        """Sent for each use, so that a micro-batch which waits takes none of their memory."""
+        """Uploaded at each use, so that a waiting micro-batch takes no device memory."""
         return shard_rows(self.on_host, self.mesh)
+
+    def with_facts(self, facts: dict[str, np.ndarray]) -> "MicroBatch":
+        return self._replace(on_host=self.on_host._replace(facts=facts))
 
     def unpack(self, values: dict[str, jax.Array]) -> dict[int, dict[str, np.ndarray]]:
         return unpack(self.on_host, local_rows(values))
@@ -41,14 +45,22 @@ def micro_batches(
     models: Sequence[Model],
     longest: int = 0,
     tokens: int = 0,
-    weights: Sequence[float] = (),
+    weights: Sequence[Weight] = (),
+    one_length: bool = False,
 ) -> list[MicroBatch]:
-    """About `tokens` on each row shard at a time. Calls with no episode over `longest` tokens share a few shapes."""
+    """About `tokens` on each row shard at a time. Calls with no episode over `longest` tokens share a few shapes.
+
+    With `one_length` they share one, at the cost of more padding.
+    """
     mesh, layouts = models[0].mesh, [layout_for(models)]
     if models[0].kernels.long_attention:
         layouts.append("few")
-    longest = max(longest, *hosts.gather(max((episode.columns for episode in episodes), default=1)))
-    choices = RowLengths.of(longest, tokens, models[0].kernels.row_multiple)
+    found = max(hosts.gather(max((episode.columns for episode in episodes), default=1)))
+    if 0 < longest < found:  # as when a hook writes the teacher's context. Each new length is compiled, so round it
+        found = round_up(found, 1 << max(0, found.bit_length() - 3))
+    choices = RowLengths.of(max(longest, found), tokens, models[0].kernels.row_multiple)
+    if one_length:
+        choices = RowLengths(choices.all[-1], choices.all[-1:])
     rows = my_part(mesh).shards
     plans = {layout: plan_micro_batches(episodes, rows, choices, layout) for layout in layouts}
 

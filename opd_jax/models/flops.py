@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 from opd_jax.data.batch import Episode
 from opd_jax.models.architecture import LINEAR, SLIDING
-from opd_jax.models.model import Model, is_adapter, is_matrix
+from opd_jax.models.model import Model
+from opd_jax.models.parameters import Kind
 
 
 class Work(NamedTuple):
@@ -52,12 +53,12 @@ def flops(model: Model, work: Work, backward: bool = False) -> int:
     """Backward, each product costs as much again for each of its two operands that needs a gradient."""
     spec = model.architecture
     base, adapter = spec.width * spec.vocab_rows * work.outputs, 0
-    for name, weight in model.weights.items():
-        if name.startswith("block.") and is_matrix(name):
-            size = math.prod(weight.shape)
+    for name, param in model.declared.items():
+        if name.startswith("block.") and param.kind is not Kind.VECTOR:
+            size = math.prod(param.get_value().shape)
             if spec.experts and ".experts." in name:
                 size = size // spec.experts.total * spec.experts.active
-            if is_adapter(name):
+            if param.kind is Kind.ADAPTER:
                 adapter += size * work.tokens
             else:
                 base += size * work.tokens

@@ -1,30 +1,33 @@
-"""Random weights, to train from scratch."""
+"""New weights, from each parameter's own initialiser. They are the same on any mesh."""
+
+from collections.abc import Mapping
+from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from flax import nnx
+from jaxtyping import PRNGKeyArray
 
-from opd_jax.models.architecture import Architecture
-from opd_jax.models.model import Weights, WeightShapes
+from opd_jax.kernels.table import Kernels
+from opd_jax.models.architecture import Architecture, Lora
+from opd_jax.models.layers import Blueprint
+from opd_jax.models.model import Model, Weights, WeightShapes, parameters_of
 
 
 def random_weights(architecture: Architecture, deviation: float, seed: int, targets: WeightShapes) -> Weights:
-    """As transformers starts a model: normal matrices, norms that scale by 1, and no bias. The same on any mesh."""
+    """To train from scratch, as transformers starts a model."""
+    declared = parameters_of(Blueprint(architecture, None, "float32", Kernels(), deviation=deviation))
+    return _draw(declared, dict(sorted(targets.items())), seed)
 
-    def draw(key: PRNGKeyArray, name: str, shape: tuple[int, ...]) -> Array:
-        if name.endswith(("linear_attn.norm.weight", "dt_bias")):
-            return jnp.ones(shape)
-        if name.endswith("norm.weight"):
-            return jnp.full(shape, 1.0 - architecture.family.norm_offset)
-        if name.endswith("bias"):
-            return jnp.zeros(shape)
-        if name.endswith("A_log"):
-            return jnp.log(jax.random.uniform(key, shape, minval=0.01, maxval=16))
-        return deviation * jax.random.normal(key, shape)
 
+def add_adapter(model: Model, lora: Lora, seed: int) -> Model:
+    """Adds a float32 adapter that changes nothing yet."""
+    model = replace(model, lora=lora)
+    return model.with_weights(_draw(model.declared, model.adapter_shapes("float32"), seed))
+
+
+def _draw(declared: Mapping[str, nnx.Param], targets: WeightShapes, seed: int) -> Weights:
     def draw_all(key: PRNGKeyArray) -> Weights:
-        keys = dict(zip(sorted(targets), jax.random.split(key, len(targets)), strict=True))
-        return {name: draw(keys[name], name, like.shape).astype(like.dtype) for name, like in targets.items()}
+        keys = dict(zip(targets, jax.random.split(key, len(targets)), strict=True))
+        return {name: declared[name].initialiser(keys[name], x.shape).astype(x.dtype) for name, x in targets.items()}
 
-    shardings = {name: like.sharding for name, like in targets.items()}
-    return jax.jit(draw_all, out_shardings=shardings)(jax.random.key(seed))
+    return jax.jit(draw_all, out_shardings={name: x.sharding for name, x in targets.items()})(jax.random.key(seed))

@@ -1,25 +1,27 @@
 """The decoder's basic modules, named and laid out as in Hugging Face checkpoints.
 
-Modules are declared with shapes and logical axes only; `Model` supplies the arrays. The weights of a block's
+Modules only declare their parameters; `Model` supplies the arrays. The weights of a block's
 repeats are stacked on a leading axis. Before a module is called, the decoder takes that off and rounds the weights
 to the computation dtype.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, struct
-from jaxtyping import Array, Float, Float32
+from jax.nn.initializers import Initializer
+from jaxtyping import Array, Float, Float32, PRNGKeyArray
 
 from opd_jax.kernels.attention import Rows
 from opd_jax.kernels.saving import costly
 from opd_jax.kernels.shapes import Heads, KeyHeads, Positions
 from opd_jax.kernels.table import Kernels
 from opd_jax.models.architecture import FULL, SLIDING, Architecture, Lora, Recurrence
+from opd_jax.models.parameters import Kind, constant, declare, normal
 from opd_jax.parallel.mesh import Axes, constrain
 from opd_jax.parallel.products import project
 
@@ -82,14 +84,17 @@ class Blueprint(NamedTuple):
     lora: Lora | None
     dtype: str  # of computation
     kernels: Kernels
-    joined: int  # see `Projections`
+    joined: int = 0  # see `Projections`
+    deviation: float = 0.02  # of a new matrix
 
-    def stacked(self, shape: tuple[int, ...], axes: Axes = ()) -> nnx.Param:
-        return declare((self.architecture.repeats, *shape), (None, *axes))
+    def stacked(self, shape: tuple[int, ...], kind: Kind, initialiser: Initializer, axes: Axes = ()) -> nnx.Param:
+        """One for each repeat of the block."""
+        return declare((self.architecture.repeats, *shape), kind, initialiser, (None, *axes))
 
 
-def declare(shape: tuple[int, ...], axes: Axes = ()) -> nnx.Param:
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes)
+def _uniform_by_inputs(key: PRNGKeyArray, shape: Sequence[int], *_: Any, **__: Any) -> Array:
+    """As PEFT starts an adapter's A."""
+    return jax.random.uniform(key, shape, minval=-(shape[-1] ** -0.5), maxval=shape[-1] ** -0.5)
 
 
 class Linear(nnx.Module):
@@ -99,13 +104,16 @@ class Linear(nnx.Module):
         *experts, outputs, inputs = shape
         lead, names = ("experts",) * len(experts), set(JOINED.get(name, [name]))
         self.dtype = plan.dtype
-        self.weight = plan.stacked(shape, lead + axes)
-        self.bias = plan.stacked((outputs,), axes[:1]) if names & plan.architecture.biased else None
+        self.weight = plan.stacked(shape, Kind.MATRIX, normal(plan.deviation), lead + axes)
+        biased = names & plan.architecture.biased
+        self.bias = plan.stacked((outputs,), Kind.VECTOR, constant(0.0), axes[:1]) if biased else None
         self.lora_scale = None
         if plan.lora and (rank := plan.lora.rank * len(names & plan.lora.targets)):
             self.lora_scale = plan.lora.scale
-            self.lora_A = plan.stacked((*experts, rank, inputs), (*lead, None, axes[1]))
-            self.lora_B = plan.stacked((*experts, outputs, rank), (*lead, axes[0], None))
+            self.lora_A = plan.stacked(
+                (*experts, rank, inputs), Kind.ADAPTER, _uniform_by_inputs, (*lead, None, axes[1])
+            )
+            self.lora_B = plan.stacked((*experts, outputs, rank), Kind.ADAPTER, constant(0.0), (*lead, axes[0], None))
 
     def __call__(self, x: Float[Array, "... inputs"], multiply: Multiply = project) -> Float[Array, "... outputs"]:
         # Results have the activations' dtype. cuBLAS adds the other terms to the main product before it rounds that.
@@ -147,9 +155,9 @@ def joined_parts(sizes: Sequence[int], devices: int) -> int:
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, weight: nnx.Param, plan: Blueprint, offset: float | None = None):
-        self.weight = weight
+    def __init__(self, width: int, plan: Blueprint, offset: float | None = None, stacked: bool = True):
         self.offset = plan.architecture.family.norm_offset if offset is None else offset
+        self.weight = (plan.stacked if stacked else declare)((width,), Kind.VECTOR, constant(1.0 - self.offset))
         self.epsilon = plan.architecture.norm_epsilon
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
@@ -164,12 +172,13 @@ class SelfAttention(Projections):
         self.window = spec.window if kind == SLIDING else 0
         self.rope = {FULL: spec.rope, SLIDING: spec.window_rope}.get(kind)
         query_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.declare_matrices("qkv_proj", (query_width * (1 + spec.family.hybrid), kv_width, kv_width), "heads", plan)
+        gate_width = query_width if spec.family.gated_attention else 0
+        self.declare_matrices("qkv_proj", (query_width + gate_width, kv_width, kv_width), "heads", plan)
         self.o_proj = Linear("o_proj", (spec.width, query_width), ("embed", "heads"), plan)
         if spec.family.qk_norm:
             whole = spec.family.qk_norm == "all heads"
-            self.q_norm = RMSNorm(plan.stacked((query_width if whole else spec.head_dim,)), plan)
-            self.k_norm = RMSNorm(plan.stacked((kv_width if whole else spec.head_dim,)), plan)
+            self.q_norm = RMSNorm(query_width if whole else spec.head_dim, plan)
+            self.k_norm = RMSNorm(kv_width if whole else spec.head_dim, plan)
 
     def __call__(self, x: Hidden, positions: Positions, context: AnyContext) -> tuple[Hidden, AnyContext]:
         spec = self.spec
@@ -185,7 +194,7 @@ class SelfAttention(Projections):
         if spec.query_scale != 1:
             queries = (queries.astype(jnp.float32) * spec.query_scale).astype(queries.dtype)
         attended, context = context.attend(queries, keys, values, positions, self.window)
-        if spec.family.hybrid:
+        if spec.family.gated_attention:
             attended *= jax.nn.sigmoid(gates)
         return self.o_proj(attended.reshape(*x.shape[:2], -1)), context
 

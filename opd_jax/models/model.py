@@ -16,12 +16,14 @@ from opd_jax.kernels.table import Kernels
 from opd_jax.models.architecture import Architecture, Lora
 from opd_jax.models.decoder import Decoder
 from opd_jax.models.layers import Blueprint
+from opd_jax.models.parameters import Kind
 from opd_jax.parallel.mesh import Axes, sharding
 from opd_jax.parallel.products import product
 from opd_jax.parallel.storage import Trained, stored_as
 
 Weights = dict[str, Array]
 WeightShapes = dict[str, jax.ShapeDtypeStruct]
+_KINDS: dict[str, Kind] = {}  # of every parameter that has been declared, since an optimizer is given only names
 
 
 @struct.dataclass
@@ -50,6 +52,10 @@ class Model:
         return Blueprint(self.architecture, self.lora, self.dtype, self.kernels, self.joined)
 
     @property
+    def declared(self) -> dict[str, nnx.Param]:
+        return parameters_of(self._blueprint)
+
+    @property
     def head_name(self) -> str:
         return "embed_tokens.weight" if self.architecture.tied_head else "lm_head.weight"
 
@@ -60,7 +66,8 @@ class Model:
     @property
     def trainable(self) -> Weights:
         """The adapter if there is one, else everything."""
-        return {name: weight for name, weight in self.weights.items() if not self.lora or is_adapter(name)}
+        declared = self.declared
+        return {name: x for name, x in self.weights.items() if not self.lora or declared[name].kind is Kind.ADAPTER}
 
     @property
     def exchanged_bytes(self) -> int:
@@ -81,7 +88,10 @@ class Model:
         def placed(shape: tuple[int, ...], axes: Axes) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.mesh, axes, shape, skip))
 
-        return {name: placed(*layout) for name, layout in _layouts(self._blueprint).items()}
+        return {name: placed(param.get_value().shape, param.axes) for name, param in self.declared.items()}
+
+    def adapter_shapes(self, dtype: str) -> WeightShapes:
+        return {name: shape for name, shape in self.shapes(dtype).items() if self.declared[name].kind is Kind.ADAPTER}
 
     def constrain(self, weights: Weights, skip: Axes = ()) -> Weights:
         """Inside a jitted step, gives weights or their gradients the weights' shardings."""
@@ -123,38 +133,15 @@ def _declare(plan: Blueprint) -> Decoder:
 
 
 @functools.cache
-def _layouts(plan: Blueprint) -> dict[str, tuple[tuple[int, ...], Axes]]:
-    """Each weight's shape and logical axes."""
-    params = nnx.to_flat_state(nnx.state(_declare(plan)))
-    return {".".join(map(str, path)): (param.get_value().shape, param.axes) for path, param in params}
-
-
-def is_adapter(name: str) -> bool:
-    return name.endswith((".lora_A", ".lora_B"))
+def parameters_of(plan: Blueprint) -> dict[str, nnx.Param]:
+    parameters = {".".join(map(str, path)): param for path, param in nnx.to_flat_state(nnx.state(_declare(plan)))}
+    _KINDS.update({name: param.kind for name, param in parameters.items()})
+    return parameters
 
 
 def is_matrix(name: str) -> bool:
-    """Whether tokens are multiplied by it. The rest are norms, biases and the like."""
-    return not name.endswith(("norm.weight", "bias", "conv1d.weight", "A_log"))
-
-
-def add_adapter(model: Model, lora: Lora, seed: int) -> Model:
-    """Adds a float32 adapter that changes nothing yet: A is uniform in +-1/sqrt(inputs), and B is zero."""
-    model = replace(model, lora=lora)
-    shapes = {name: target.shape for name, target in model.shapes("float32").items() if is_adapter(name)}
-
-    @jax.jit
-    def make(key: Array) -> Weights:
-        adapter = {}
-        for own_key, (name, shape) in zip(jax.random.split(key, len(shapes)), shapes.items(), strict=True):
-            if name.endswith("A"):
-                bound = shape[-1] ** -0.5
-                adapter[name] = jax.random.uniform(own_key, shape, minval=-bound, maxval=bound)
-            else:
-                adapter[name] = jnp.zeros(shape)
-        return model.constrain(adapter)
-
-    return model.with_weights(make(jax.random.key(seed)))
+    """Whether a model's weight of this name was declared as a matrix, its own or an adapter's."""
+    return _KINDS[name] is not Kind.VECTOR
 
 
 @functools.partial(jax.jit, static_argnames="lora", donate_argnames="base")

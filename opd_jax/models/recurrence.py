@@ -1,13 +1,17 @@
 """Qwen3.5's linear attention, a gated DeltaNet: a short convolution, then the delta rule."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from opd_jax.kernels.delta_rule import delta_rule
 from opd_jax.kernels.shapes import Heads, Positions
 from opd_jax.models.layers import AnyContext, Blueprint, Hidden, Linear, Memory, RMSNorm
+from opd_jax.models.parameters import Kind, constant, normal
 from opd_jax.parallel.mesh import constrain
 
 
@@ -15,7 +19,7 @@ class Convolution(nnx.Module):
     """Causal, with one filter for each channel."""
 
     def __init__(self, channels: int, taps: int, plan: Blueprint):
-        self.weight = plan.stacked((channels, 1, taps))
+        self.weight = plan.stacked((channels, 1, taps), Kind.VECTOR, normal(plan.deviation))
 
     def __call__(
         self, x: Hidden, positions: Positions, recent: Float[Array, "rows before width"]
@@ -32,6 +36,10 @@ class Convolution(nnx.Module):
         return jax.nn.silu(y).astype(x.dtype), last.astype(recent.dtype)
 
 
+def _log_decay_speeds(key: PRNGKeyArray, shape: Sequence[int], *_: Any, **__: Any) -> Array:
+    return jnp.log(jax.random.uniform(key, shape, minval=0.01, maxval=16))
+
+
 class GatedDeltaNet(nnx.Module):
     def __init__(self, plan: Blueprint):
         assert plan.architecture.recurrence
@@ -43,8 +51,9 @@ class GatedDeltaNet(nnx.Module):
         self.in_proj_b = Linear("in_proj_b", (sizes.value_heads, width), (None, "embed"), plan)
         self.out_proj = Linear("out_proj", (width, value_width), ("embed", "heads"), plan)
         self.conv1d = Convolution(sizes.channels, sizes.taps, plan)
-        self.norm = RMSNorm(plan.stacked((sizes.value_dim,)), plan, offset=0)
-        self.A_log, self.dt_bias = plan.stacked((sizes.value_heads,)), plan.stacked((sizes.value_heads,))
+        self.norm = RMSNorm(sizes.value_dim, plan, offset=0)
+        self.A_log = plan.stacked((sizes.value_heads,), Kind.VECTOR, _log_decay_speeds)
+        self.dt_bias = plan.stacked((sizes.value_heads,), Kind.VECTOR, constant(1.0))
         self.dtype = plan.dtype
 
     def __call__(self, x: Hidden, positions: Positions, context: AnyContext) -> tuple[Hidden, AnyContext]:

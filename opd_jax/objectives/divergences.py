@@ -64,12 +64,6 @@ def bucket(p: LogProbs, ids: Int[Array, "*tokens k"]) -> Buckets:
     return jnp.concatenate([jnp.take_along_axis(p, ids, axis=-1, mode="fill", fill_value=IMPOSSIBLE), rest], axis=-1)
 
 
-def bucket_tail(student: LogProbs, teacher: LogProbs, k: int) -> tuple[Buckets, Buckets]:
-    """Both distributions over the teacher's k likeliest tokens, and one more outcome for all the rest."""
-    _, ids = top_k(teacher, k)
-    return bucket(student, ids), bucket(teacher, ids)
-
-
 def top_k_overlap(student: LogProbs, teacher: LogProbs, k: int) -> PerToken:
     """The share of the teacher's k likeliest tokens that are also among the student's."""
     (_, student_ids), (values, teacher_ids) = top_k(student, k), top_k(teacher, k)

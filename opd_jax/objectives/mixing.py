@@ -1,22 +1,24 @@
 """Refuses a loss that mixes tokens. A loss sees a chunk at a time, so its result would follow how they are packed."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from opd_jax.errors import UserError
+from opd_jax.objectives.inputs import FACTS, LossInputs
 from opd_jax.objectives.objective import Objective
-from opd_jax.objectives.tokens import Given
 
 _TOKENS = 32
 
 
 def check_tokens_apart(objective: Objective, vocabulary_rows: int) -> None:
     """Calls the loss on random tokens, all at once and in two halves."""
-    given = _random_given(objective, vocabulary_rows)
-    whole = _all_that_it_computes(objective, given)
+    inputs = _random_inputs(objective, vocabulary_rows)
+    whole = _all_that_it_computes(objective, inputs)
     for half in (np.s_[: _TOKENS // 2], np.s_[_TOKENS // 2 :]):
-        for name, found in _all_that_it_computes(objective, _rows(given, half)).items():
+        for name, found in _all_that_it_computes(objective, _rows(inputs, half)).items():
             if not np.allclose(found, np.asarray(whole[name])[half], rtol=1e-3, atol=1e-5, equal_nan=True):
                 raise UserError(
                     f"The loss {objective.name} mixes tokens: {name} at one token changes with the others, as after "
@@ -25,23 +27,23 @@ def check_tokens_apart(objective: Objective, vocabulary_rows: int) -> None:
                 )
 
 
-def _rows(given: Given, rows: slice) -> Given:
-    return jax.tree.map(lambda values: values[rows], given)
+def _rows(inputs: LossInputs, rows: slice) -> LossInputs:
+    return jax.tree.map(lambda values: values[rows], inputs)
 
 
 @jax.jit
-def _all_that_it_computes(objective: Objective, given: Given) -> dict[str, Array]:
+def _all_that_it_computes(objective: Objective, inputs: LossInputs) -> dict[str, Array]:
     def total(student: Array) -> tuple[Array, dict[str, Array]]:
-        losses, metrics = objective(given._replace(student=student))
+        losses, metrics = objective(inputs._replace(student=student))
         found = {f"the metric {name}": values for name, values in metrics.items()} | {"its value": losses}
         return losses.sum().astype(float), found
 
-    gradient, found = jax.grad(total, has_aux=True)(given.student)
-    summed = {f"what it sums ({number})": values for number, values in enumerate(objective.to_sum(given), 1)}
+    gradient, found = jax.grad(total, has_aux=True)(inputs.student)
+    summed = {f"what it sums ({number})": values for number, values in enumerate(objective.values_to_sum(inputs), 1)}
     return found | summed | {"its gradient": gradient}
 
 
-def _random_given(objective: Objective, vocabulary_rows: int) -> Given:
+def _random_inputs(objective: Objective, vocabulary_rows: int) -> LossInputs:
     """From flat to sharp distributions, so that a loss that branches on them takes each branch."""
     random = np.random.default_rng(0)
 
@@ -55,5 +57,8 @@ def _random_given(objective: Objective, vocabulary_rows: int) -> Given:
     student, teacher = distributions(), distributions()
     targets = np.argmax(student + random.gumbel(size=student.shape), axis=-1)
     sampler = student[np.arange(_TOKENS), targets] + numbers() / 4
-    given = Given(student, targets, teacher, sampler, numbers() if objective.rewarded else None)  # type: ignore[arg-type]
-    return given._replace(futures=tuple(numbers() for _ in jax.eval_shape(objective.to_sum, given)))  # type: ignore[misc]
+    facts = {name: random.uniform(0, 2 + 100 * (name == "position"), _TOKENS).astype(FACTS[name]) for name in FACTS}
+    arrays: list[Any] = [student, targets, teacher, sampler, numbers() if objective.rewarded else None]
+    references: Any = {name: distributions() for name in objective.needs.references}
+    sums: Any = {number: numbers() for each in objective.needs.passes for number, _ in each}
+    return LossInputs(*arrays)._replace(references=references, facts=facts, sums=sums)

@@ -1,104 +1,75 @@
-"""What a loss may ask about each token. Whatever it asks for is computed, or the run is refused at the start."""
+"""What a loss may read about each token. Whatever it reads is computed, or the run is refused at the start."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
 from opd_jax.errors import UserError
-from opd_jax.objectives.divergences import LogProbs, PerToken, bucket, bucket_tail, kl, pick
+from opd_jax.objectives.advantages import Span
+from opd_jax.objectives.divergences import LogProbs, PerToken, bucket, pick, top_k
+from opd_jax.objectives.inputs import LossInputs
 
-
-class Listed(NamedTuple):
-    """All that is known of a teacher that does not give its whole distribution. NumPy on the host."""
-
-    logprobs: Float[Any, "*tokens"]  # of the token which stands here, with stopping as one event
-    own_logprobs: Float[Any, "*tokens"]  # with each stop token on its own
-    top_ids: Int[Any, "*tokens k"]
-    top_logprobs: Float[Any, "*tokens k"]
-    rest: Float[Any, "*tokens"]  # the log-probability of all but the top k
-
-    def bucketed(self, student: LogProbs) -> tuple[LogProbs, LogProbs]:
-        return bucket(student, self.top_ids), jnp.concatenate([self.top_logprobs, self.rest[..., None]], axis=-1)
-
-
-class Given(NamedTuple):
-    """What a step has computed. None is what it has not."""
-
-    student: LogProbs
-    targets: Int[Array, "*tokens"]
-    teacher: LogProbs | None = None
-    sampler_logprobs: PerToken | None = None
-    task_advantages: PerToken | None = None
-    futures: tuple[PerToken, ...] | None = None  # the answers to a loss's calls of `future`, in order
-    listed: Listed | None = None  # in place of `teacher`
-    scored: Bool[Array, "*tokens"] | None = None  # if the teacher cannot score every position
-    shared_mass: PerToken | None = None  # the student's on the tokens that `student` was renormalised over
-    escape_penalty: PerToken | None = None  # for the student's probability of what the teacher cannot score
-
-    @property
-    def penalty(self) -> PerToken:
-        """logp_student - logp_teacher, of the token which stands here."""
-        if self.listed:
-            return pick(self.student, self.targets) - self.listed.logprobs
-        assert self.teacher is not None
-        return pick(self.student - self.teacher, self.targets)
-
-    @property
-    def reverse_kl(self) -> PerToken:
-        """Exact if it can be; else over the teacher's top k, which is a lower bound; else the sampled estimate."""
-        if self.teacher is not None:
-            return kl(self.student, self.teacher)
-        assert self.listed
-        return kl(*self.listed.bucketed(self.student)) if self.listed.top_ids.shape[-1] else self.penalty
+if TYPE_CHECKING:
+    from opd_jax.objectives.objective import Objective
 
 
 class Tokens:
     """Only the student's log-probabilities carry a gradient."""
 
-    def __init__(self, given: Given, top_k: int = 0, discount: float | None = None, teacher_coefficient: float = 1.0):
-        self._given, self._top_k, self._discount, self._coefficient = given, top_k, discount, teacher_coefficient
-        self.asked: set[str] = set()  # fields of `Given`, settings, and how much of the teacher
-        self.to_sum: list[PerToken] = []  # the arguments of `future`
+    def __init__(self, inputs: LossInputs, objective: "Objective"):
+        self._inputs, self._objective = inputs, objective
+        # Noted as the loss runs, so that the step computes only these.
+        self.reads: set[str] = set()  # inputs, facts, settings, and how much of the teacher
+        self.references: set[str] = set()
+        self.summed: list[tuple[Span, PerToken]] = []  # its calls of `future`, `past` and `sequence_mean`
+
+    # Distributions. With `loss.top_k`, each is over the teacher's k likeliest tokens and one bucket for the rest.
 
     @property
     def student(self) -> LogProbs:
-        """The next-token distribution. With `loss.top_k`, over the teacher's k tokens and one bucket for the rest."""
-        self.asked.add("top_k")
-        return self._bucketed[0] if self._top_k else self._given.student
+        return self._over_outcomes(self._inputs.student)
 
     @property
     def teacher(self) -> LogProbs:
-        """Over the same outcomes as `student`."""
-        self.asked |= {"top_k"} if self._top_k else {"top_k", "teacher_whole"}
-        return self._bucketed[1] if self._top_k else self._get("teacher")
+        if not self._objective.top_k:
+            self.reads.add("teacher_whole")
+        return self._inputs.served.bucketed if self._inputs.served else self._over_outcomes(self._input("teacher"))
+
+    def reference(self, name: str) -> LogProbs:
+        """Of the model `references.NAME`."""
+        return self._over_outcomes(self._reference(name))
 
     @property
     def targets(self) -> Int[Array, "*tokens"]:
-        """The column of `student` and `teacher` that holds the token which stands here."""
-        if self._top_k:
+        """The target token's column in those distributions."""
+        if self._objective.top_k:
             raise UserError(
                 "with loss.top_k a token may have no column of its own, so there are no tokens.targets. "
                 "Read tokens.student_logprobs and tokens.teacher_logprobs."
             )
-        return self._get("targets")
+        return self._input("targets")
+
+    # The target token's log-probability, always in the whole distribution.
 
     @property
     def student_logprobs(self) -> PerToken:
-        """Of the token which stands here, in the whole distribution."""
-        return pick(self._given.student, self._get("targets"))
+        return pick(self._inputs.student, self._input("targets"))
 
     @property
     def teacher_logprobs(self) -> PerToken:
-        if self._given.listed:
-            return self._given.listed.logprobs
-        return pick(self._get("teacher"), self._get("targets"))
+        if self._inputs.served:
+            return self._inputs.served.logprobs
+        return pick(self._input("teacher"), self._input("targets"))
+
+    def reference_logprobs(self, name: str) -> PerToken:
+        return pick(self._reference(name), self._input("targets"))
 
     @property
     def sampler_logprobs(self) -> PerToken:
-        return self._get("sampler_logprobs")
+        return self._input("sampler_logprobs")
 
     @property
     def ratio(self) -> PerToken:
@@ -106,53 +77,124 @@ class Tokens:
         return jnp.exp(self.student_logprobs - self.sampler_logprobs)
 
     @property
+    def teacher_rewards(self) -> PerToken:
+        """r = logp_teacher - logp_sampler. A student that has changed since it sampled takes the sampler's place."""
+        ours = jax.lax.stop_gradient(self.student_logprobs) if self._objective.off_policy else self.sampler_logprobs
+        return self.teacher_logprobs - ours
+
+    @property
     def teacher_returns(self) -> PerToken:
-        """sum_(k>=0) discount^k * r_(t+k), with r = logp_teacher - logp_sampler."""
-        rewards = self.teacher_logprobs - self.sampler_logprobs
+        """sum_(k>=0) discount^k * r_(t+k)."""
+        rewards = self.teacher_rewards
         return rewards + self.future(rewards)
 
-    @property
-    def discounted(self) -> bool:
-        """Whether `loss.discount` is above 0."""
-        return self._discount is not None
+    # Sums along a sequence, with no gradient. A loss sees a chunk of tokens at a time, so the step first calls it on
+    # every chunk to collect `values`.
 
     def future(self, values: PerToken) -> PerToken:
-        """sum_(k>=1) discount^k * values_(t+k) within each sequence, with no gradient.
+        """sum_(k>=1) discount^k * values_(t+k)."""
+        self.reads.add("discount")
+        return self._along_sequence("future", values) if self.discounted else jnp.zeros_like(values)
 
-        A loss sees a chunk of tokens at a time, so the step calls it twice: first to collect `values`.
-        """
-        self.asked.add("discount")
+    def past(self, values: PerToken) -> PerToken:
+        """sum_(k>=1) values_(t-k)."""
+        return self._along_sequence("past", values)
+
+    def sequence_mean(self, values: PerToken) -> PerToken:
+        return self._along_sequence("mean", values)
+
+    def future_baseline(self, values: PerToken) -> PerToken:
+        """A guess at `future(values)` that neither this token nor a later one affects: subtracting it adds no bias."""
         if not self.discounted:
             return jnp.zeros_like(values)
-        self.to_sum.append(jax.lax.stop_gradient(values))
-        if self._given.futures is None:
-            return jnp.full_like(values, jnp.nan)
-        return self._given.futures[len(self.to_sum) - 1]
+        return self.horizon * self.past(values) / jnp.maximum(self.position, 1)
+
+    # Where the token stands, and what its rollout earned.
 
     @property
-    def rewarded(self) -> bool:
-        """Whether the run has a task reward."""
-        return self._given.task_advantages is not None
+    def position(self) -> Int[Array, "*tokens"]:
+        """Among the sequence's trained tokens, from 0."""
+        return self._fact("position")
+
+    @property
+    def horizon(self) -> PerToken:
+        """The discounted number of tokens still to come, judged by the batch's other rollouts."""
+        self.reads.add("sampler_logprobs")  # only rollouts have one
+        return self._fact("horizon")
+
+    @property
+    def step(self) -> Int[Array, ""]:
+        """From 1. It is one number for all tokens."""
+        return jnp.asarray(self._objective.step)
+
+    @property
+    def source(self) -> Int[Array, "*tokens"]:
+        """The index of its source in the mixture."""
+        return self._fact("source")
+
+    @property
+    def reward(self) -> PerToken:
+        return self._fact("reward")
+
+    @property
+    def group_reward(self) -> PerToken:
+        """The mean reward of its prompt's samples."""
+        return self._fact("group_reward")
 
     @property
     def task_advantages(self) -> PerToken:
-        """The group-centred task reward, times its coefficient. A loss that reads it weighs the teacher itself."""
-        return self._get("task_advantages")
+        """(reward - group_reward) * reward.coefficient. A loss that reads it applies `teacher_coefficient` itself."""
+        return self._input("task_advantages")
+
+    # Settings.
+
+    @property
+    def discounted(self) -> bool:
+        return self._objective.discount is not None
+
+    @property
+    def rewarded(self) -> bool:
+        return self._objective.rewarded
 
     @property
     def teacher_coefficient(self) -> float:
-        self.asked.add("teacher_coefficient")
-        return self._coefficient
+        self.reads.add("teacher_coefficient")
+        return self._objective.teacher_coefficient
+
+    def _over_outcomes(self, logprobs: LogProbs) -> LogProbs:
+        self.reads.add("top_k")
+        return bucket(logprobs, self._top_ids) if self._objective.top_k else logprobs
 
     @functools.cached_property
-    def _bucketed(self) -> tuple[LogProbs, LogProbs]:
-        self.asked.add("teacher_top_k")
-        if self._given.listed:
-            return self._given.listed.bucketed(self._given.student)
-        return bucket_tail(self._given.student, self._get("teacher"), self._top_k)
+    def _top_ids(self) -> Int[Array, "*tokens k"]:
+        self.reads.add("teacher_top_k")
+        if self._inputs.served:
+            return self._inputs.served.top_ids
+        return top_k(self._input("teacher"), self._objective.top_k)[1]
 
-    def _get(self, name: str) -> Any:
-        self.asked.add(name)
-        if getattr(self._given, name) is None:
+    def _along_sequence(self, span: Span, values: PerToken) -> PerToken:
+        if jnp.shape(values) not in ((), self._inputs.targets.shape):
+            raise UserError(
+                f"a sum along a sequence takes one number for each token, not the shape {jnp.shape(values)}."
+            )
+        values = jnp.broadcast_to(jnp.asarray(values, jnp.float32), self._inputs.targets.shape)
+        self.summed.append((span, jax.lax.stop_gradient(values)))
+        return self._inputs.sums.get(len(self.summed) - 1, jnp.full(values.shape, jnp.nan))
+
+    def _reference(self, name: str) -> LogProbs:
+        self.references.add(name)
+        if name not in self._inputs.references:
+            raise UserError(f"it reads the reference {name}. Name that model with --config.references.{name}=MODEL.")
+        return self._inputs.references[name]
+
+    def _fact(self, name: str) -> Any:
+        return self._read(name, self._inputs.facts.get(name))
+
+    def _input(self, name: str) -> Any:
+        return self._read(name, getattr(self._inputs, name))
+
+    def _read(self, name: str, value: Any) -> Any:
+        self.reads.add(name)
+        if value is None:
             raise UserError(f"it reads tokens.{name}, which this run does not have.")
-        return getattr(self._given, name)
+        return value

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-Tokens = Float[Array, "tokens width"]
+TokenStates = Float[Array, "tokens width"]
 Mixed = Float32[Array, "tokens width"]
 Shares = Float32[Array, "tokens active"]
 Chosen = Int[Array, "tokens active"]
@@ -23,10 +23,10 @@ ROUND_SHARE = 5 / 8
 
 
 def at_their_experts(
-    mix: Callable[[Any, Tokens, Shares, Chosen], Tokens],
+    mix: Callable[[Any, TokenStates, Shares, Chosen], TokenStates],
     own: int,
     weights: Any,
-    x: Tokens,
+    x: TokenStates,
     shares: Shares,
     chosen: Chosen,
 ) -> Mixed:
@@ -37,7 +37,7 @@ def at_their_experts(
     shards, active = jax.lax.axis_size("expert"), chosen.shape[1]
     capacity = math.ceil(ROUND_SHARE * chosen.size / shards)
 
-    def one_round(number: Array, floats: tuple[Any, Tokens, Shares], queues: _Queues) -> Mixed:
+    def one_round(number: Array, floats: tuple[Any, TokenStates, Shares], queues: _Queues) -> Mixed:
         weights, x, shares = floats
         leaving, seats = queues.of_round(number, capacity)
         tokens = _swap(_take(x, leaving // active, 0))

@@ -1,7 +1,6 @@
 """Estimates the memory that scoring and the update need on each device, by factors fitted to XLA's H100 programs."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from opd_jax.models.model import Model, WeightShapes
 from opd_jax.parallel.devices import divide_up, tiles
 from opd_jax.parallel.exchange import ROUND_SHARE
 from opd_jax.parallel.mesh import ROW_AXES, device_bytes_of
+from opd_jax.planning.abstract import AbstractModels
 
 
 def gathered_shapes(model: Model, dtype: str) -> tuple[WeightShapes, WeightShapes]:
@@ -21,10 +21,11 @@ def gathered_shapes(model: Model, dtype: str) -> tuple[WeightShapes, WeightShape
     return experts, others
 
 
-def updating_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> dict[str, int]:
+def updating_bytes(models: AbstractModels, length: int, remat: bool) -> dict[str, int]:
     """By part, with rows of `length`."""
+    student = models.student
     gradients, spec, tensor = device_bytes_of(student.trainable), student.architecture, student.mesh.shape["tensor"]
-    parts = {"gradients": gradients, "activations": _activation_bytes(student, teachers, length, remat)}
+    parts = {"gradients": gradients, "activations": _activation_bytes(models, length, remat)}
     if student.dtype != "float32":
         parts["working copy"] = gradients // 2
     if student.kernels.long_attention:
@@ -32,15 +33,17 @@ def updating_bytes(student: Model, teachers: Sequence[Model], length: int, remat
     return parts
 
 
-def _activation_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> int:
+def _activation_bytes(models: AbstractModels, length: int, remat: bool) -> int:
     """The temporaries of one micro-batch with `length` tokens on each row shard, while it is scored or learnt from."""
-    scoring = [_copied_bytes(teacher) + _layer_bytes(teacher, length, backward=False) for teacher in teachers]
-    return int(max([*scoring, _update_bytes(student, teachers, length, remat)]))
+    scoring = [_copied_bytes(model) + _layer_bytes(model, length, backward=False) for model in models.all[1:]]
+    return int(max([*scoring, _update_bytes(models, length, remat)]))
 
 
-def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat: bool) -> float:
+def _update_bytes(models: AbstractModels, length: int, remat: bool) -> float:
+    student = models.student
     spec, tensor, size = student.architecture, student.mesh.shape["tensor"], np.dtype(student.dtype).itemsize
-    teacher_width = max((teacher.architecture.width for teacher in teachers), default=0)
+    frozen_width = max((teacher.architecture.width for teacher in models.teachers), default=0)
+    frozen_width += sum(reference.architecture.width for reference in models.references.values())
 
     # Kept for the backward pass: each layer's input and, without remat, the results of its products.
     per_layer = spec.width / tensor
@@ -50,14 +53,14 @@ def _update_bytes(student: Model, teachers: Sequence[Model], length: int, remat:
             per_layer += 2 * spec.mlp_width / tensor
         elif student.mesh.shape["expert"] == 1:
             per_layer += _expert_rows(student, length) / length * 2 * spec.mlp_width / tensor
-    kept = length * size * (spec.repeats * len(spec.block) * per_layer + teacher_width)
+    kept = length * size * (spec.repeats * len(spec.block) * per_layer + frozen_width)
 
-    # The head at work, for each of its rows: three copies of a chunk's logits, and the matrices.
-    per_row = 3 * 4 * min(length, tiles().head) + size * spec.width
+    # For each row of the head: three copies of a chunk's logits, one more for each reference, and the matrices.
+    per_row = (3 + len(models.references)) * 4 * min(length, tiles().head) + size * spec.width
     if not student.lora:
         per_row += 4 * spec.width  # the sum of the chunks' gradients
     if _gathers(student):
-        per_row += size * teacher_width + (0 if student.lora else 4 * spec.width)
+        per_row += size * frozen_width + (0 if student.lora else 4 * spec.width)
     head = per_row * spec.vocab_rows / tensor
     at_work = max(_layer_bytes(student, length, backward=True), head)
     return _copied_bytes(student) + kept + at_work + _second_gradient_bytes(student)

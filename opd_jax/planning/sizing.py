@@ -13,8 +13,10 @@ from opd_jax.data.chat import Chat
 from opd_jax.data.sources import Conversations, Documents
 from opd_jax.parallel import hosts
 from opd_jax.parallel.chips import slices_of, this_chip
-from opd_jax.planning.costs import Lengths, Roles, best_costs
+from opd_jax.planning.abstract import Architectures
+from opd_jax.planning.costs import Lengths, best_costs
 from opd_jax.rollouts.sampler import Sampler
+from opd_jax.training.optimizer import OptimizerSpec
 
 
 class Sizing(NamedTuple):
@@ -27,19 +29,20 @@ class Sizing(NamedTuple):
 
 def size_run(
     config: Config,
+    optimizer: OptimizerSpec,
+    architectures: Architectures,
     models: Sequence[StoredModel],
     sources: Sequence[Conversations | Documents],
     chat: Chat,
     added: int = 0,
 ) -> Sizing:
-    """`models` are the student, then the teachers that share its devices. Each prompt gains `added` tokens."""
+    """`models` are all that the devices will hold. Each prompt gains `added` tokens."""
     lengths = _measure(config, sources, common_context(models), added)
-    names = [teacher.name for teacher in models[1:]]
-    shared_base = names.index(models[0].name) if models[0].name in names else None
-    roles = Roles(models[0].architecture, [teacher.architecture for teacher in models[1:]], shared_base)
     chip = this_chip()
     chip = chip._replace(memory=min(hosts.gather(chip.memory)), host_memory=min(hosts.gather(chip.host_memory)))
-    costs = best_costs(config, roles, lengths, chip, jax.device_count(), len(slices_of(jax.devices())))
+    costs = best_costs(
+        config, optimizer, architectures, lengths, chip, jax.device_count(), len(slices_of(jax.devices()))
+    )
 
     loader = Loader.suited_to(models, costs.mesh, config.dtype, config.attention, config.deterministic)
     rollouts = config.batch.prompts * config.batch.samples_per_prompt

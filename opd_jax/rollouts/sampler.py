@@ -48,6 +48,11 @@ class Sampler:
     capacity: int = 0
     prompt_width: int = 0
     shape: SamplerShape | None = None  # for such calls; by default, it is chosen for the memory that is free
+    budget: int = 0  # a lower limit than `settings.max_new_tokens`, with the same programs
+
+    @property
+    def limit(self) -> int:
+        return self.budget or self.settings.max_new_tokens
 
     def __call__(
         self,
@@ -83,7 +88,7 @@ class Sampler:
         if not prompts:
             return Rollouts([], np.zeros(0, int), Counters([]))
         numbers = numbers or range(len(prompts))
-        limits = limits or [self.settings.max_new_tokens] * len(prompts)
+        limits = limits or [self.limit] * len(prompts)
         rollouts = [Rollout(index, *each) for index, each in enumerate(zip(numbers, prompts, limits, strict=True))]
 
         width = max(map(len, prompts))

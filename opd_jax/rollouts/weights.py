@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from opd_jax.models.layers import JOINED, joined_parts
-from opd_jax.models.model import Model, Weights, is_adapter
+from opd_jax.models.model import Model, Weights
 from opd_jax.parallel.storage import storage_dtype, stored_as
 
 
@@ -29,7 +29,7 @@ def abstract_copy(model: Model, mesh: Mesh, joined: bool = True) -> Model:
 
 def lends_frozen(model: Model) -> bool:
     """On one device the frozen weights move into the copy and back, so that they are in memory once."""
-    return model.mesh.size == 1 and bool(model.frozen) and all(map(is_adapter, model.own))
+    return model.mesh.size == 1 and bool(model.frozen) and model.own.keys() <= model.adapter_shapes(model.dtype).keys()
 
 
 @contextmanager

@@ -18,9 +18,9 @@ from opd_jax.parallel import hosts
 from opd_jax.parallel.signals import deferring_signals
 from opd_jax.runs.logs import Logs, check_logging, introduce
 from opd_jax.runs.progress import Progress
+from opd_jax.runs.saved_state import items_of, restore_state
 from opd_jax.runs.setup import Setup, assemble, checkpoint_metadata, set_up
-from opd_jax.training.metrics import count_flops, running_totals, sample_texts, summarise
-from opd_jax.training.state import restore_state
+from opd_jax.training.metrics import running_totals, sample_texts
 
 MAX_SKIPPED_STEPS = 5  # in a row
 MAX_SKIPPED_SHARE = 0.1  # of all updates
@@ -90,13 +90,11 @@ class Loop:
         number, names, sources = self.done + 1, list(self.config.sources), self.setup.sources
         with self.logs.profiling(number) if self.logs else nullcontext():
             self.state, outcome = self.step(self.state, number)
-        metrics = summarise(outcome, names, self.step.part)
-        teachers = self.step.teachers_at(self.state)
-        metrics |= count_flops(outcome.examples, self.state.student, teachers, sources, self.step.part)
+        metrics = self.step.metrics(self.state, outcome, names)
         self.totals = running_totals(metrics, self.totals, sum(source.total_sampling_flops for source in sources))
         self.done, self.metrics = number, metrics
         if self.logs:
-            texts = sample_texts(outcome.examples, names, self.setup.models.chat, self.config.logging.samples)
+            texts = sample_texts(outcome, names, self.setup.models.chat, self.config.logging.samples)
             self.logs.step(metrics | self.totals, texts)
 
     def _evaluate(self) -> None:
@@ -114,7 +112,7 @@ class Loop:
         if passing:
             hosts.on_leader(lambda: retention.mark(self.run.path, self.done, "passing", passing))
         metadata = checkpoint_metadata(self.setup, self.metrics) | {"totals": self.totals}
-        self.saver.save(self.done, self.state.items, metadata)
+        self.saver.save(self.done, items_of(self.state), metadata)
         self.saved, self.saved_at = self.done, time.monotonic()
         if self.done == self.config.steps:
             hosts.on_leader(lambda: retention.mark(self.run.path, self.done, "finished", "A command finished here."))

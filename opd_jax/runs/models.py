@@ -18,13 +18,16 @@ from opd_jax.data.chat import Chat
 from opd_jax.errors import UserError
 from opd_jax.models.architecture import Lora
 from opd_jax.models.model import Model
+from opd_jax.planning.abstract import Architectures, Named
 from opd_jax.teachers.find import FoundTeacher, find_teachers
+from opd_jax.teachers.interface import Feature
 
 
 @dataclass(frozen=True)
 class RunModels:
     student: StoredModel
     teachers: list[FoundTeacher | None]  # one for each source
+    references: dict[str, StoredModel]
     lora: Lora | None
     chat: Chat
 
@@ -46,17 +49,35 @@ class RunModels:
         size, lora = config.lora, student.lora
         if not lora or (lora.rank, lora.alpha) != (size.rank, size.alpha):
             lora = Lora(size.rank, size.alpha, student.architecture.matrices) if size.rank else None
-        chat, teachers = find_teachers(student, list(found.values()), config.chat, config.teacher)
+        references = {key: student if model == name else resolve(model) for key, model in config.references.items()}
+        chat, teachers = find_teachers(
+            student, list(found.values()), config.chat, config.teacher, list(references.values())
+        )
         if config.teacher.ema:
-            _check_follower(teachers[0], student, lora)
+            _check_ema_teacher(teachers[0], student, lora)
         by_name = dict(zip(found, teachers, strict=True))
-        return cls(student, [by_name.get(each) for each in named], lora, chat)
+        return cls(student, [by_name.get(each) for each in named], references, lora, chat)
+
+    @property
+    def local_teachers(self) -> list[StoredModel]:
+        """Once each, those on the student's devices."""
+        return list({teacher.name: teacher.stored for teacher in self.teachers if teacher and teacher.stored}.values())
 
     @property
     def all(self) -> list[StoredModel]:
-        """The student, then once each teacher that shares its devices."""
-        by_name = {teacher.name: teacher.stored for teacher in self.teachers if teacher and teacher.stored}
-        return [self.student, *by_name.values()]
+        """That are on the devices."""
+        return [self.student, *self.local_teachers, *self.references.values()]
+
+    @property
+    def architectures(self) -> Architectures:
+        def named(model: StoredModel) -> Named:
+            return Named((model.base or model).name, model.architecture)
+
+        base = self.student.base if self.student.base and self.lora == self.student.lora else self.student
+        references = {key: named(model) for key, model in self.references.items()}
+        return Architectures(
+            Named(base.name, self.student.architecture), list(map(named, self.local_teachers)), references
+        )
 
     @property
     def context(self) -> int:
@@ -75,9 +96,9 @@ class RunModels:
             except OSError as error:
                 say(f"Cannot note in its run that {model.name} is needed, so ask its owner to keep it. {error}")
 
-    def load_follower(self, loader: Loader, student: Model) -> Model:
+    def load_ema_teacher(self, loader: Loader, student: Model) -> Model:
         """The teacher's first weights, in float32 arrays of its own."""
-        teacher = self.all[1]
+        teacher = self.local_teachers[0]
         if teacher.identity == self.student.identity:
             return student.with_weights(jax.tree.map(jnp.copy, student.trainable))
         return loader.merged(teacher, "float32")
@@ -95,8 +116,8 @@ class RunModels:
         )
 
 
-def _check_follower(found: FoundTeacher, student: StoredModel, lora: Lora | None) -> None:
-    found.refuse_if_aligned("teacher.ema", "it follows the student's weights")
+def _check_ema_teacher(found: FoundTeacher, student: StoredModel, lora: Lora | None) -> None:
+    found.check_supports([Feature.EMA])
     teacher = found.stored
     assert teacher
     if teacher.identity != student.identity and (lora or teacher.architecture != student.architecture):

@@ -16,7 +16,7 @@ from opd_jax.parallel import hosts
 from opd_jax.runs.setup import Setup
 from opd_jax.teachers.interface import Teacher
 from opd_jax.teachers.local import LocalTeacher
-from opd_jax.training.state import State
+from opd_jax.training.optimizer import State
 
 
 class Progress:
@@ -50,7 +50,7 @@ class Progress:
     def evaluate(self, task: Prepared, state: State, step: int) -> dict[str, Any]:
         teacher: Teacher | None = None
         if task.teacher:
-            teacher = LocalTeacher(state.follower) if state.follower else task.teacher.load(self.loader)
+            teacher = LocalTeacher(state.ema_teacher) if state.ema_teacher else task.teacher.load(self.loader)
         result = task(state.student, teacher, f"{self.run.path.resolve()}@{step}")
         if task is self.tasks[0] and hosts.is_leader():
             self.results[step] = {key: value for key, value in result.items() if key != "rows"}

@@ -12,6 +12,7 @@ from opd_jax.data.sources import Conversations, Documents
 from opd_jax.errors import UserError
 from opd_jax.evaluation.graders import Grader
 from opd_jax.teachers.find import FoundTeacher
+from opd_jax.teachers.interface import Feature
 
 
 def open_sources(
@@ -30,7 +31,7 @@ def _open(
         if share or teacher.system_prompt or teacher.context_column:
             raise UserError(f"{source.path} holds documents, which have no prompts to sample from or to add to.")
         if found:
-            found.refuse_if_aligned(f"{source.path}, which holds documents,", "its windows are cut from the student's")
+            found.check_supports([Feature.DOCUMENTS])
         return Documents(source, chat, context)
     reader = Reader(
         source,
@@ -40,7 +41,7 @@ def _open(
         imitates=share < 1,
         reference=grader.reference if grader else None,
         grader_name=grader.name if grader else "",
-        whole_rows=bool(config.environment.name and share),
+        whole_rows=bool((config.environment.name or config.batch.hook) and share),
         hidden=hidden_columns(teacher.context_column, config.environment.name if share else ""),
         teacher_chat=found.chat if found and found.aligner else None,
     )

@@ -3,6 +3,7 @@
 import hashlib
 from typing import Any, NamedTuple
 
+from opd_jax import extensions
 from opd_jax.checkpoints.record import experiment_settings, flat_settings, is_location, settings_of, versions
 from opd_jax.checkpoints.usage import usage_of
 from opd_jax.config import Config
@@ -17,24 +18,26 @@ from opd_jax.parallel.parts import my_part
 from opd_jax.parallel.programs import make_room_for_programs
 from opd_jax.planning.sizing import Sizing, size_run
 from opd_jax.rollouts.agents.agent import Agent
-from opd_jax.runs.checks import check_config, check_teachers, objective_of
+from opd_jax.runs.checks import check_config, teacher_features
 from opd_jax.runs.models import RunModels
+from opd_jax.runs.parts import budget_of, objective_of, optimizer_of, schedule_of
 from opd_jax.runs.reading import open_sources
-from opd_jax.teachers.interface import NoTeacher, Teacher
+from opd_jax.teachers.interface import Teacher
 from opd_jax.training.clock import Clock
-from opd_jax.training.examples import Drawer
-from opd_jax.training.optimizer import Recipe
-from opd_jax.training.rewards import Rewarder
-from opd_jax.training.rollouts import Alone, InEnvironment
-from opd_jax.training.state import State, initial_state
+from opd_jax.training.examples import BatchReader, RollOut, RollOutInEnvironment
+from opd_jax.training.gradient import GradientSettings, Packer
+from opd_jax.training.optimizer import OptimizerSpec, State, initial_state
+from opd_jax.training.rewards import Hook, Rewarder
 from opd_jax.training.step import Step
 
 
 class Setup(NamedTuple):
     config: Config
     objective: Objective
-    optimizer: Recipe
+    optimizer: OptimizerSpec
     grader: Grader | None
+    hook: extensions.Extension | None
+    budget: extensions.Extension | None
     agent: Agent | None
     models: RunModels
     sources: list[Conversations | Documents]
@@ -47,11 +50,14 @@ def set_up(config: Config) -> Setup:
     hosts.check_agreement(settings | versions())
     check_config(config)
     make_room_for_programs()
-    objective, optimizer = objective_of(config), Recipe.of(config.optimizer)
+    objective, optimizer = objective_of(config), optimizer_of(config)
     grader = find_grader(config.reward_name) if config.reward_name else None
+    hook = extensions.find(config.batch.hook, "hook", {}) if config.batch.hook else None
+    budget = extensions.find(config.sampling.budget, "budget", {}) if config.sampling.budget else None
     models = hosts.together(lambda: RunModels.find(config))
     teachers = models.teachers if objective.needs.teacher else [None] * len(config.sources)
-    check_teachers(config, teachers)
+    for teacher in filter(None, teachers):
+        teacher.check_supports(teacher_features(config, objective.needs))
     if objective.loss.fingerprint:  # it is the user's own
         check_tokens_apart(objective, models.chat.vocabulary.rows)
     agent = Agent(config.environment, models.chat, models.context) if config.environment.name else None
@@ -63,15 +69,19 @@ def set_up(config: Config) -> Setup:
         "loss": objective.loss.fingerprint,
         "optimizer": optimizer.maker.fingerprint,
         "reward": grader and grader.code,
+        "hook": hook and hook.fingerprint,
+        "budget": budget and budget.fingerprint,
     }
     code["environment"] = agent.environment.fingerprint if agent else ""
     inputs = _fingerprints(config, models, sources)
     inputs |= {f"the code of the {part}": fingerprint for part, fingerprint in code.items() if fingerprint}
     hosts.check_agreement(inputs)
-    sizing = size_run(config, models.all, sources, models.chat, agent.tool_tokens if agent else 0)
+    sizing = size_run(
+        config, optimizer, models.architectures, models.all, sources, models.chat, agent.tool_tokens if agent else 0
+    )
     if objective.needs.teacher:
         hosts.together(lambda: models.check_room(sizing.longest + 1, config.loss.top_k))
-    return Setup(config, objective, optimizer, grader, agent, models, sources, sizing, inputs)
+    return Setup(config, objective, optimizer, grader, hook, budget, agent, models, sources, sizing, inputs)
 
 
 def _fingerprints(config: Config, models: RunModels, sources: list[Conversations | Documents]) -> dict[str, str]:
@@ -87,43 +97,67 @@ def _fingerprints(config: Config, models: RunModels, sources: list[Conversations
         if teacher:
             inputs[f"the teacher of {name}"] = teacher.fingerprint
             inputs[f"the config of the teacher of {name}"] = teacher.identity
-    return inputs
+    return inputs | {f"the reference {name}": model.identity for name, model in models.references.items()}
 
 
 def assemble(setup: Setup) -> tuple[Step, State]:
     config, models, loader = setup.config, setup.models, setup.sizing.loader
     student = loader.student(models.student, models.lora, config.seed)
-    follower = models.load_follower(loader, student) if config.teacher.ema else None
-    teachers: list[Teacher] = [NoTeacher()] * len(setup.sources)
-    if setup.objective.needs.teacher and not follower:
+    ema_teacher = models.load_ema_teacher(loader, student) if config.teacher.ema else None
+    teachers: list[Teacher] = [Teacher()] * len(setup.sources)
+    if setup.objective.needs.teacher and not ema_teacher:
         loaded = {found: found.load(loader, setup.objective) for found in dict.fromkeys(models.teachers) if found}
         teachers = [loaded[found] for found in models.teachers if found]
 
     # A share is of trained tokens where their number is known in advance, and of prompts otherwise.
     by_tokens = len(setup.sources) > 1 and not config.batch.rollout_share
-    weights = [
+    shares = [
         settings.share / (source.mean_trained_tokens() if by_tokens else 1)
         for source, settings in zip(setup.sources, config.sources.values(), strict=True)
     ]
-    part, samples = my_part(loader.mesh), config.batch.samples_per_prompt
-    roll_out: Alone | InEnvironment = Alone(setup.sizing.sampler)
+    part, batch, sizing, updates = my_part(loader.mesh), config.batch, setup.sizing, config.optimizer.updates_per_batch
+    budget = budget_of(setup.budget, config.sampling.max_new_tokens) if setup.budget else None
+    roll_out = RollOut(sizing.sampler, budget)
     if setup.agent:
-        roll_out = InEnvironment(setup.sizing.sampler, setup.agent, setup.sources, config.teacher, models.chat)
+        roll_out = RollOutInEnvironment(sizing.sampler, budget, setup.agent, setup.sources)
+    reward = hook = None
+    if setup.grader:
+        reward = Rewarder(
+            setup.grader, config.reward.coefficient, batch.samples_per_prompt, setup.sources, models.chat, part
+        )
+    if setup.hook:
+        contexts = [found.context for found in models.teachers if found and setup.objective.needs.teacher]
+        hook = Hook(setup.hook, setup.sources, models.chat, min(contexts, default=0), part)
+    references = {name: loader.frozen(stored) for name, stored in models.references.items()}
     step = Step(
-        config=config,
-        draw=Drawer(setup.sources, weights, config.batch, config.optimizer.updates_per_batch, config.seed, part),
+        read_batch=BatchReader(
+            setup.sources,
+            shares,
+            batch.prompts,
+            batch.samples_per_prompt,
+            batch.rollout_share,
+            updates,
+            config.seed,
+            part,
+        ),
         roll_out=roll_out,
-        sizing=setup.sizing,
-        reward=setup.grader
-        and Rewarder(setup.grader, config.reward.coefficient, samples, setup.sources, models.chat, part),
+        reward=reward,
+        hook=hook,
+        # With a budget the rollouts' lengths keep changing, and each new length of row would be compiled.
+        packer=Packer(config.loss.normalise, sizing.longest, sizing.micro_tokens, budget is not None, part),
         teachers=teachers,
+        references=references,
         objective=setup.objective,
+        gradient_settings=GradientSettings(models.chat.vocabulary, config.sampling.temperature, config.remat),
         optimizer=setup.optimizer,
-        part=part,
+        learning_rate=schedule_of(config),
+        updates_per_batch=updates,
+        ema=config.teacher.ema,
         clock=Clock(),
-        offload=Offload() if setup.sizing.offload else None,
+        offload=Offload() if sizing.offload else None,
+        frozen=loader.frozen_apart_from(student),
     )
-    return step, initial_state(student, setup.optimizer, follower)
+    return step, initial_state(student, setup.optimizer, ema_teacher)
 
 
 def checkpoint_metadata(setup: Setup, metrics: dict[str, Any]) -> dict[str, Any]:

@@ -13,16 +13,27 @@ from opd_jax.config import Config, flatten, load_config
 from opd_jax.data.batch import Episode
 from opd_jax.errors import UserError
 from opd_jax.files import location
+from opd_jax.models.feed import micro_batches
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
+from opd_jax.runs.saved_state import items_of
 from opd_jax.runs.setup import assemble, checkpoint_metadata, set_up
 from opd_jax.teachers.compare import target_logprobs
-from opd_jax.teachers.interface import NoTeacher
-from opd_jax.teachers.served import ListedScores
+from opd_jax.teachers.interface import Feature, Teacher
+from opd_jax.teachers.served import ServedScores
 from opd_jax.training.examples import Example, deal
 
 PerToken = Sequence[Float[np.ndarray, " tokens"]]  # an array for each rollout
-_UNUSED = ("loss.", "reward.", "teacher.coefficient", "optimizer.updates_per_batch", "eval.tasks", "logging.wandb")
+_UNUSED = (
+    "loss.",
+    "reward.",
+    "references.",
+    "batch.hook",
+    "teacher.coefficient",
+    "optimizer.updates_per_batch",
+    "eval.tasks",
+    "logging.wandb",
+)
 
 
 class Steps:
@@ -39,7 +50,7 @@ class Steps:
         self.config = load_config(config, sampled)
         self._setup = set_up(self.config)
         for teacher in filter(None, self._setup.models.teachers):
-            teacher.refuse_if_aligned("Steps", "some tokens would have no score. Give `train` a loss of your own")
+            teacher.check_supports([Feature.STEPS])
         self._step, self._state = assemble(self._setup)
         self._batches, self._latest = 0, {"step": 0.0}
 
@@ -54,15 +65,19 @@ class Steps:
         As there, an environment's tokens have 0, and no advantage of theirs is used.
         """
         settings = self._setup.models.chat.vocabulary, self.config.sampling.temperature
-        found = []
-        for examples, batch, scores in self._step.score(self._state, self._examples(rollouts)):
-            if isinstance(scores, ListedScores):
+        teacher, packer = self._step.teachers_at(self._state)[0], self._step.packer
+        examples = [example for example in self._examples(rollouts) if example.mine]
+        episodes, found = [example.episode for example in examples], []
+        batches = micro_batches(episodes, [self._state.student, *teacher.models], packer.longest, packer.micro_tokens)
+        for batch, prepared in zip(batches, teacher.prepare(episodes, batches), strict=True):
+            scores = teacher.score(prepared)
+            if isinstance(scores, ServedScores):
                 scored = scores.per_position.logprobs
             else:
                 scored = target_logprobs(self._state.student, batch.on_devices, scores, *settings, merge_stops=True)
             for index, values in batch.unpack({"logprobs": scored}).items():
                 found.append((examples[index].place, values["logprobs"].tolist()))
-        by_place = dict(pair for pairs in self._step.part.gather(found) for pair in pairs)
+        by_place = dict(pair for pairs in self._step.packer.part.gather(found) for pair in pairs)
         logprobs = [np.zeros(len(rollout.completion), np.float32) for rollout in rollouts]
         for place, rollout in enumerate(rollouts):
             logprobs[place][slice(None) if rollout.mask is None else rollout.mask] = by_place[place]
@@ -76,10 +91,10 @@ class Steps:
         if number > self.config.steps:
             raise UserError(f"The learning rate's schedule has ended. Raise steps, which is {self.config.steps}.")
         weighed = [replace(rollout, advantage=each) for rollout, each in zip(rollouts, advantages, strict=True)]
-        step = replace(self._step, teachers=[NoTeacher()], objective=Objective.of("policy_gradient", rewarded=True))
-        scored = step.score(self._state._replace(follower=None), self._examples(weighed))
-        self._state, update = step.update(self._state, scored, number)
-        if not update.applied:
+        step = replace(self._step, teachers=[Teacher()], objective=Objective.of("policy_gradient", rewarded=True))
+        gradient = step.gradient(self._state._replace(ema_teacher=None), self._examples(weighed), number)
+        self._state, update = step.update(self._state, gradient, number)
+        if not update.finite:
             raise UserError("The loss or gradient is not finite, so it was not applied. Check the advantages.")
         self._latest = {"step": number, "learning_rate": update.learning_rate}
         self._latest |= {"loss": update.loss, "grad_norm": update.grad_norm}
@@ -98,9 +113,9 @@ class Steps:
             raise UserError(f"Saving needs at least one update, and {path} to be a new or empty folder.")
         hosts.on_leader(lambda: self._setup.models.protect(path))
         with store.Saver(path) as saver:
-            saver.save(int(self._latest["step"]), self._state.items, checkpoint_metadata(self._setup, self._latest))
+            saver.save(int(self._latest["step"]), items_of(self._state), checkpoint_metadata(self._setup, self._latest))
         return path
 
     def _examples(self, rollouts: Sequence[Episode]) -> list[Example]:
-        mine = deal(len(rollouts), self._step.part)
+        mine = deal(len(rollouts), self._step.packer.part)
         return [Example(rollout, place=place, mine=mine[place]) for place, rollout in enumerate(rollouts)]

@@ -22,7 +22,8 @@ from opd_jax.errors import UserError
 from opd_jax.parallel.chips import CHIPS, GPU_SHARE
 from opd_jax.parallel.devices import assuming, divide_up
 from opd_jax.parallel.mesh import device_bytes_of, make_mesh
-from opd_jax.planning.costs import Costs, Roles, abstract_cast
+from opd_jax.planning.abstract import Architectures, abstract_models
+from opd_jax.planning.costs import Costs
 from opd_jax.rollouts.weights import layer_part, lends_frozen, outer_part
 from opd_jax.studies.programs import sampling_programs, updating_programs
 
@@ -37,14 +38,14 @@ _GPUS = {"a100": (108, 164, 40, 1.41), "h100": (132, 228, 50, 1.98), "h200": (13
 _TPU_AXES = {"v4": 3, "v5p": 3, "v5e": 2, "v6e": 2}
 
 
-def compiled_bytes(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -> dict[str, int]:
+def compiled_bytes(config: Config, architectures: Architectures, costs: Costs, kind: str, chips: int) -> dict[str, int]:
     """The peak on each device while sampling, and while updating."""
     extra, modules = ("cuda", ("jax_cuda12_plugin", "jax_cuda13_plugin")) if kind in _GPUS else ("tpu", ("libtpu",))
     if not any(map(find_spec, modules)):
         raise UserError(
             f'--compile needs the compiler for {kind}, though no such chip: pip install "opd_jax[{extra}]".'
         )
-    job = pickle.dumps((config, roles, costs, kind, chips))
+    job = pickle.dumps((config, architectures, costs, kind, chips))
     result = subprocess.run(
         [sys.executable, "-m", __name__], input=job, capture_output=True, env=os.environ | ENVIRONMENT
     )
@@ -53,34 +54,34 @@ def compiled_bytes(config: Config, roles: Roles, costs: Costs, kind: str, chips:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def measure(config: Config, roles: Roles, costs: Costs, kind: str, chips: int) -> dict[str, int]:
+def measure(config: Config, architectures: Architectures, costs: Costs, kind: str, chips: int) -> dict[str, int]:
     """Each program's own arguments, results and temporaries, plus the resident arrays that it is not handed."""
     with absent_devices(kind, chips) as devices:
         mesh = make_mesh(**costs.mesh.model_dump(), devices=devices)
-        cast = abstract_cast(config, roles, mesh)
-        phases = {"updating": updating_programs(config, cast, costs.row_length)}
+        models = abstract_models(config, architectures, mesh)
+        phases = {"updating": updating_programs(config, models, costs.row_length)}
         if costs.sampler:
-            phases["sampling"] = sampling_programs(config, cast, costs.sampler.shape)
-        teacher, updating = cast.largest_teacher, costs.passing["updating"]
-        student, masters = device_bytes_of(cast.student), device_bytes_of(cast.student.trainable)
-        lent = device_bytes_of(cast.student.frozen) if lends_frozen(cast.student) else 0
+            phases["sampling"] = sampling_programs(config, models, costs.sampler.shape)
+        teacher, updating = models.largest_teacher, costs.by_phase["updating"]
+        student, masters = device_bytes_of(models.student), device_bytes_of(models.student.trainable)
+        lent = device_bytes_of(models.student.frozen) if lends_frozen(models.student) else 0
         copied = costs.sampler.memory["sampler"] if costs.sampler else 0  # which waits beside the last part
         working = updating.get("working copy", 0)
         handed = {
-            "copy": device_bytes_of(layer_part(cast.student, 0)) - copied,
-            "copy the rest": device_bytes_of(outer_part(cast.student)) - copied,
+            "copy": device_bytes_of(layer_part(models.student, 0)) - copied,
+            "copy the rest": device_bytes_of(outer_part(models.student)) - copied,
             **dict.fromkeys(("empty", "prefill", "decode", "tail"), lent),
             "score": device_bytes_of(teacher) - updating["gradients"] - working,  # which wait beside it
             # This is the program with our own attention. Long rows take cuDNN's, and its workspace too.
             "update": student
             - masters * bool(working)
-            + device_bytes_of(teacher and teacher.head)
+            + device_bytes_of([model.head for model in (teacher, *models.references.values()) if model])
             - updating.get("cuDNN", 0),
             "apply": masters * (2 if config.teacher.ema else 1) + costs.resident["optimizer"],
         }
 
         def peak(phase: str) -> int:
-            resident = sum(costs.passing[phase].get(part, size) for part, size in costs.resident.items())
+            resident = sum(costs.by_phase[phase].get(part, size) for part, size in costs.resident.items())
             programs = phases[phase].items()
             return max(resident - handed.get(name, 0) + program_bytes(x.lower().compile()) for name, x in programs)
 
@@ -148,8 +149,8 @@ def _describe_gpu(kind: str) -> str:
 
 
 def main() -> None:
-    config, roles, costs, kind, chips = pickle.load(sys.stdin.buffer)
-    print(json.dumps(measure(config, roles, costs, kind, chips)))
+    config, architectures, costs, kind, chips = pickle.load(sys.stdin.buffer)
+    print(json.dumps(measure(config, architectures, costs, kind, chips)))
 
 
 if __name__ == "__main__":

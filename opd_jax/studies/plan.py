@@ -12,8 +12,10 @@ from opd_jax.errors import UserError
 from opd_jax.parallel.chips import CHIPS, GIB, MEMORY_MARGIN
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import describe_mesh
-from opd_jax.planning.costs import Costs, Lengths, Roles, best_costs, usable_bytes
+from opd_jax.planning.abstract import Architectures, Named
+from opd_jax.planning.costs import Costs, Lengths, best_costs, usable_bytes
 from opd_jax.runs.checks import check_config
+from opd_jax.runs.parts import optimizer_of
 from opd_jax.studies.compiler import compiled_bytes
 
 _ADVISED_RANK = 32
@@ -76,7 +78,7 @@ class Plan(Costs):
         lines = [f"Memory per device, while {self.fullest}"]
         lines += [f"  {part:<13}{size / GIB:9.2f} GiB" for part, size in self.memory.items()]
         lines.append(f"  {'peak':<13}{self.peak / GIB:9.2f} GiB of {CHIPS[self.kind].memory / GIB:.2f}")
-        for phase in self.passing.keys() - {self.fullest}:
+        for phase in self.by_phase.keys() - {self.fullest}:
             lines.append(f"While {phase}, it is {self.bytes_while(phase) / GIB:.2f} GiB.")
         if self.offload:
             lines.append("The optimizer's state and any teacher wait in host memory while sampling.")
@@ -111,24 +113,25 @@ def plan(config: Config, devices: str, compile: bool = False) -> Plan:
     if kind not in CHIPS or not count.isdecimal() or not 0 < int(count) <= 1 << 16:
         raise UserError(f"--devices takes KIND:COUNT, such as v5p:32, with a kind from {', '.join(CHIPS)}.")
     check_config(config, needs_data=False)
-    roles = read_roles(config)
-    result = _estimate(config, roles, kind, int(count))
+    architectures = read_architectures(config)
+    result = _estimate(config, architectures, kind, int(count))
     if not result.fits:
-        result = _with_advice(config, roles, result)
+        result = _with_advice(config, architectures, result)
     if compile:
-        result = replace(result, compiled=compiled_bytes(config, roles, result, kind, result.chips))
+        result = replace(result, compiled=compiled_bytes(config, architectures, result, kind, result.chips))
     return result
 
 
-def read_roles(config: Config) -> Roles:
-    student = config.student.model
+def read_architectures(config: Config) -> Architectures:
+    def named(model: str) -> Named:
+        return Named(model, resolve_architecture(model))
+
     local = [source.teacher for source in config.sources.values() if source.teacher and not source.teacher_url]
-    teachers = list(dict.fromkeys(local))
-    shared_base = teachers.index(student) if student in teachers else None
-    return Roles(resolve_architecture(student), [resolve_architecture(name) for name in teachers], shared_base)
+    references = {name: named(model) for name, model in config.references.items()}
+    return Architectures(named(config.student.model), list(map(named, dict.fromkeys(local))), references)
 
 
-def _estimate(config: Config, roles: Roles, kind: str, chips: int) -> Plan:
+def _estimate(config: Config, architectures: Architectures, kind: str, chips: int) -> Plan:
     share, new_tokens = config.batch.rollout_share, config.sampling.max_new_tokens
     prompt = max(source.max_prompt_tokens for source in config.sources.values())
     text = max(source.max_tokens for source in config.sources.values()) if share < 1 else 1
@@ -136,19 +139,20 @@ def _estimate(config: Config, roles: Roles, kind: str, chips: int) -> Plan:
     if share:
         lengths = Lengths(prompt, text, max(text, prompt + new_tokens) - 1, prompt)
     with assuming(CHIPS[kind].platform, CHIPS[kind].capability):
-        return Plan(**vars(best_costs(config, roles, lengths, CHIPS[kind], chips)), kind=kind, chips=chips)
+        costs = best_costs(config, optimizer_of(config), architectures, lengths, CHIPS[kind], chips)
+        return Plan(**vars(costs), kind=kind, chips=chips)
 
 
-def _with_advice(config: Config, roles: Roles, given: Plan) -> Plan:
+def _with_advice(config: Config, architectures: Architectures, given: Plan) -> Plan:
     def remedy(chips: int, changes: dict[str, Any]) -> tuple[str, ...] | None:
         """Tries the settings that leave the experiment as it is, and keeps each that helps."""
         chosen = {f"mesh.{axis}": size for axis, size in config.mesh}
         chosen |= {"sampling.tensor": config.sampling.tensor, "sampling.slots": config.sampling.slots}
         changes = changes | {key: 0 for key, value in chosen.items() if value}
-        best = _estimate(load_config(config, changes), roles, given.kind, chips)
+        best = _estimate(load_config(config, changes), architectures, given.kind, chips)
         for key, value in (("remat", True), ("batch.micro_tokens", 1024)):
             if not best.fits:
-                tried = _estimate(load_config(config, changes | {key: value}), roles, given.kind, chips)
+                tried = _estimate(load_config(config, changes | {key: value}), architectures, given.kind, chips)
                 if tried.peak < best.peak:
                     best, changes = tried, changes | {key: value}
         more = [f"--devices {given.kind}:{chips}"] if chips > given.chips else []

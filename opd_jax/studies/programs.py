@@ -8,22 +8,22 @@ from jax.sharding import Mesh
 
 from opd_jax.config import Config
 from opd_jax.data.batch import empty_batch, spread
+from opd_jax.objectives.inputs import FACTS
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.mesh import copies_mesh, row_shards, sharding
 from opd_jax.parallel.storage import storage_dtype
-from opd_jax.planning.costs import Cast
+from opd_jax.planning.abstract import AbstractModels
 from opd_jax.rollouts.decode import abstract_cache, decode, empty_cache, fork, prefill
 from opd_jax.rollouts.draw import Drawing
 from opd_jax.rollouts.engine import blank_chunks, idle_slots
 from opd_jax.rollouts.shape import SamplerShape
 from opd_jax.rollouts.weights import abstract_copy, copy_part, layer_part, outer_part
-from opd_jax.runs.checks import objective_of
+from opd_jax.runs.parts import objective_of, optimizer_of
 from opd_jax.teachers.interface import Scores
-from opd_jax.teachers.local import WholeScores, _score
-from opd_jax.teachers.served import ListedScores, blank_list
+from opd_jax.teachers.local import WholeScores, forward
+from opd_jax.teachers.served import ServedScores, blank_logprobs
 from opd_jax.training.gradient import accumulate_gradients
-from opd_jax.training.optimizer import Recipe
-from opd_jax.training.state import _apply
+from opd_jax.training.optimizer import apply_update
 
 
 def _by_rows(tree: Any, mesh: Mesh) -> Any:
@@ -33,21 +33,21 @@ def _by_rows(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(placed, tree)
 
 
-def _vocabulary(cast: Cast) -> Vocabulary:
+def _vocabulary(models: AbstractModels) -> Vocabulary:
     """No tokenizer is read. This one has padding and two stop tokens, as real ones do."""
-    rows = min(model.architecture.vocab_rows for model in (cast.student, *cast.teachers))
+    rows = min(model.architecture.vocab_rows for model in models.all)
     return Vocabulary(rows - 1, rows, (0, 1))
 
 
-def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[str, Any]:
-    mesh = copies_mesh(cast.student.mesh, shape.tensor)
-    copy = abstract_copy(cast.student, mesh)
+def sampling_programs(config: Config, models: AbstractModels, shape: SamplerShape) -> dict[str, Any]:
+    mesh = copies_mesh(models.student.mesh, shape.tensor)
+    copy = abstract_copy(models.student, mesh)
     cache = abstract_cache(copy, shape)
-    drawing = Drawing(_vocabulary(cast), config.sampling.temperature, config.sampling.top_p)
+    drawing = Drawing(_vocabulary(models), config.sampling.temperature, config.sampling.top_p)
     slots, seed = _by_rows(idle_slots(shape, shape.slots), mesh), np.zeros(2, np.int32)
     programs = {
-        "copy": copy_part.trace(layer_part(cast.student, 0), 0, mesh),
-        "copy the rest": copy_part.trace(outer_part(cast.student), 0, mesh),
+        "copy": copy_part.trace(layer_part(models.student, 0), 0, mesh),
+        "copy the rest": copy_part.trace(outer_part(models.student), 0, mesh),
         "prefill": prefill.trace(cache, copy, _by_rows(blank_chunks(shape, shape.table), mesh), shape),
         "fork": fork.trace(
             cache, copy.without_weights(), slots.tokens.update(shape=(shape.copies,)), slots.tokens, shape
@@ -62,22 +62,27 @@ def sampling_programs(config: Config, cast: Cast, shape: SamplerShape) -> dict[s
     return programs
 
 
-def updating_programs(config: Config, cast: Cast, length: int) -> dict[str, Any]:
-    student, objective, optimizer = cast.student, objective_of(config), Recipe.of(config.optimizer)
+def updating_programs(config: Config, models: AbstractModels, length: int) -> dict[str, Any]:
+    student, objective, optimizer = models.student, objective_of(config), optimizer_of(config)
     on_host = empty_batch(row_shards(student.mesh), length)
+    on_host = on_host._replace(facts={name: on_host.targets.astype(FACTS[name]) for name in objective.needs.facts})
     batch, programs = _by_rows(on_host, student.mesh), {}
     scores: Scores | None = None
-    if cast.largest_teacher and objective.needs.teacher:
-        programs["score"] = _score.trace(cast.largest_teacher, batch)
-        scores = WholeScores(_by_rows(programs["score"].out_info, student.mesh), cast.largest_teacher.head)
+    if models.largest_teacher and objective.needs.teacher:
+        programs["score"] = forward.trace(models.largest_teacher, batch.teacher_inputs)
+        scores = WholeScores(_by_rows(programs["score"].out_info, student.mesh), models.largest_teacher.head)
     elif objective.needs.teacher:
-        listed = spread(on_host, [], blank_list(0, config.loss.top_k, _vocabulary(cast)))
-        scores = ListedScores(_by_rows(listed, student.mesh))
+        listed = spread(on_host, [], blank_logprobs(0, config.loss.top_k, _vocabulary(models)))
+        scores = ServedScores(_by_rows(listed, student.mesh))
+    references = {
+        name: WholeScores(_by_rows(forward.trace(model, batch.inputs).out_info, student.mesh), model.head)
+        for name, model in models.references.items()
+    }
     weights, narrow = student.trainable, student.shapes(storage_dtype(student.dtype))
     working = student.with_weights({name: narrow[name] for name in weights})
     programs["update"] = accumulate_gradients.trace(
-        weights, working, batch, scores, objective, _vocabulary(cast), remat=config.remat
+        weights, working, batch, scores, objective, _vocabulary(models), remat=config.remat, references=references
     )
     changing = weights, optimizer.abstract_state(weights), weights if config.teacher.ema else None
-    programs["apply"] = _apply.trace(changing, weights, 1.0, 0.5, student.without_weights(), optimizer)
+    programs["apply"] = apply_update.trace(changing, weights, 1.0, 0.5, student.without_weights(), optimizer)
     return programs

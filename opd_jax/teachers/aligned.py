@@ -4,10 +4,10 @@ Both distributions are renormalised over the shared tokens. With the rest as one
 putting as much there as the teacher does, on any token at all. escape.py holds down what is left out.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from opd_jax.models.head import hidden_states
 from opd_jax.models.layers import Hidden
 from opd_jax.models.model import Model, model_jit
 from opd_jax.objectives.divergences import IMPOSSIBLE, LogProbs, pick, top_k
-from opd_jax.objectives.tokens import Given
+from opd_jax.objectives.inputs import LossInputs
 from opd_jax.objectives.vocabulary import Logits, Vocabulary
 from opd_jax.parallel import hosts
 from opd_jax.parallel.devices import round_up, tiles
@@ -32,7 +32,7 @@ from opd_jax.parallel.parts import shard_rows
 from opd_jax.teachers import escape
 from opd_jax.teachers.ahead import Ahead
 from opd_jax.teachers.alignment import NONE, Aligned, Aligner
-from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
+from opd_jax.teachers.interface import ALTERNATIVES, Feature, Softmax, Teacher, TeacherReport
 
 _THREADS = 4  # the tokenizers library works outside Python's lock
 
@@ -54,6 +54,7 @@ class Tables(NamedTuple):
 
 
 Chunk = tuple[Logits, Positions]
+Prepared = tuple[Inputs, Int[np.ndarray, "rows length"], Positions]  # see `_rows`
 
 
 @struct.dataclass
@@ -63,11 +64,11 @@ class AlignedScores:
     tables: Tables
     vocabulary: Vocabulary = struct.field(pytree_node=False)  # the teacher's
 
-    def through_head(self, chunk: tuple[Float[Array, "tokens width"], Positions], softmax: Softmax) -> Chunk:
+    def apply_head(self, chunk: tuple[Float[Array, "tokens width"], Positions], softmax: Softmax) -> Chunk:
         hidden, positions = chunk
         return softmax.logits(hidden, self.head), positions
 
-    def beside(self, student: Given, chunk: Chunk, softmax: Softmax) -> Given:
+    def add_to(self, student: LossInputs, chunk: Chunk, softmax: Softmax) -> LossInputs:
         (logits, positions), (shared, first_tokens, ranks) = chunk, self.tables
         whole = self.vocabulary.logprobs(logits, softmax.temperature, merge_stops=True)
         theirs = jnp.take(whole, first_tokens, axis=-1)
@@ -88,14 +89,14 @@ class AlignedScores:
             ),
         )
 
-    def shown(self, targets: Int[Array, " tokens"], chunk: Chunk, softmax: Softmax) -> Shown:
+    def report(self, targets: Int[Array, " tokens"], chunk: Chunk, softmax: Softmax) -> TeacherReport:
         """In the teacher's whole distribution, and with its own ids."""
         logits, positions = chunk
         theirs = softmax._replace(vocabulary=self.vocabulary)
         tokens = jnp.take(self.tables.shared, softmax.vocabulary.merged_ids(targets))
         known = positions.scored & (tokens != NONE)
         of_targets = jnp.where(known, pick(theirs(logits, merge_stops=True), tokens), jnp.nan)
-        return Shown(of_targets, *top_k(theirs(logits), ALTERNATIVES))
+        return TeacherReport(of_targets, *top_k(theirs(logits), ALTERNATIVES))
 
     def _on_shared(self, logprobs: LogProbs) -> tuple[LogProbs, Float[Array, " tokens"]]:
         """Renormalised; and the log of the mass that was there."""
@@ -104,10 +105,24 @@ class AlignedScores:
         return logprobs - mass[:, None], mass
 
 
-class AlignedTeacher:
+class AlignedTeacher(Teacher):
+    unsupported: ClassVar = {
+        feature: f"needs a teacher with the student's tokenizer, and {{name}} has another: {reason}"
+        for feature, reason in {
+            Feature.EMA: "it follows the student's weights",
+            Feature.DISCOUNT: "it would reward text that the teacher cannot score",
+            Feature.SEQUENCE_SUMS: "some tokens would have no score",
+            Feature.REFERENCES: "the loss sees only the tokens that they share",
+            Feature.TASK_REWARD: "the student is then trained only on the tokens that they share",
+            Feature.MANY_TURNS: "its turns are written in the student's template",
+            Feature.DOCUMENTS: "its windows are cut from the student's tokens",
+            Feature.STEPS: "some tokens would have no score. Give `train` a loss of your own",
+        }.items()
+    }
+
     def __init__(self, model: Model, aligner: Aligner, reads_targets: bool):
-        """With `reads_targets` the loss is about the token which stands at a position, so that must be shared too."""
-        self.model, self.aligner, self.reads_targets = model, aligner, reads_targets
+        """If the loss reads the target token, positions whose target the teacher lacks are not scored."""
+        self.model, self.models, self.aligner, self.reads_targets = model, [model], aligner, reads_targets
         self._alignments = Ahead(aligner, ThreadPoolExecutor(_THREADS))
         ranks = np.pad(
             aligner.theirs.ranks, (0, aligner.vocabulary.rows - aligner.vocabulary.size), constant_values=NONE
@@ -119,18 +134,23 @@ class AlignedTeacher:
     def expect(self, episode: Episode, step: int) -> None:
         self._alignments.start(episode, step)
 
-    def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, AlignedScores]]:
+    def for_packing(self, episode: Episode) -> Episode:
+        return replace(episode, teacher_prompt=None)  # the teacher has rows of its own
+
+    def prepare(self, episodes: Sequence[Episode], batches: Sequence[MicroBatch]) -> list[Prepared]:
         alignments = hosts.together(lambda: self._alignments.results(episodes))
-        batches = feed([replace(episode, teacher_prompt=None) for episode in episodes], [self.model])
         rows = [self._rows(batch.on_host, alignments) for batch in batches]
         # Once for all micro-batches, as it waits for the devices.
         widths = np.max(hosts.gather([int((inputs.segments >= 0).sum(1).max()) for inputs, _ in rows]), axis=0)
-        for batch, (inputs, columns), used in zip(batches, rows, widths.tolist(), strict=True):
-            inputs = _resized(inputs, used, columns.shape[1])
-            positions = self._positions(batch.on_host, alignments)
-            inputs, columns, positions = shard_rows((inputs, columns, positions), self.model.mesh)
-            per_position = _score(self.model, inputs, columns), positions
-            yield batch, AlignedScores(per_position, self.model.head, self._tables, self.aligner.vocabulary)
+        return [
+            (_resized(inputs, used, columns.shape[1]), columns, self._positions(batch.on_host, alignments))
+            for batch, (inputs, columns), used in zip(batches, rows, widths.tolist(), strict=True)
+        ]
+
+    def score(self, prepared: Prepared) -> AlignedScores:
+        inputs, columns, positions = shard_rows(prepared, self.model.mesh)
+        per_position = _score(self.model, inputs, columns), positions
+        return AlignedScores(per_position, self.model.head, self._tables, self.aligner.vocabulary)
 
     def flops(self, episodes: Sequence[Episode]) -> int:
         return flops(self.model, Work.of(self._alignments.result(episode).episode for episode in episodes))

@@ -45,7 +45,7 @@ class Aligner:
         self.shared[list(student.stop_ids)] = NONE
         self.shared[student.stop_ids[0]] = teacher.stop_ids[0]
         # The same, with an unshared token standing for the first of the teacher's tokens that spell it.
-        self.first_tokens, unshared = self.shared.copy(), np.flatnonzero(self.shared[: student.size] == NONE)
+        self.first_tokens, unshared = self.shared.copy(), np.flatnonzero(self.shared[: student.size] == NONE).tolist()
         for token, first in zip(
             unshared, self.theirs.first_tokens([self.ours.table[t] for t in unshared]), strict=True
         ):

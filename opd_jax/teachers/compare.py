@@ -10,11 +10,11 @@ from jaxtyping import Array, Float32
 
 from opd_jax.data.batch import Batch, Episode
 from opd_jax.errors import DivergedError
-from opd_jax.models.feed import MicroBatch, micro_batches
+from opd_jax.models.feed import micro_batches
 from opd_jax.models.head import head_logits, hidden_states, map_chunks
 from opd_jax.models.model import Model, model_jit
 from opd_jax.objectives.divergences import pick
-from opd_jax.objectives.tokens import Given
+from opd_jax.objectives.inputs import LossInputs
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel import hosts
 from opd_jax.parallel.mesh import on_mesh
@@ -30,13 +30,11 @@ def compare(
     With another tokenizer, `scored` tells the aligned positions, and what the teacher cannot say is NaN.
     Calls whose episodes are no longer than `length` share a compiled program.
     """
-
-    def feed(episodes: Sequence[Episode], others: Sequence[Model]) -> list[MicroBatch]:
-        return micro_batches(episodes, [student, *others], length)
-
     scorer = LocalTeacher(teacher) if isinstance(teacher, Model) else teacher
+    batches = micro_batches([scorer.for_packing(each) for each in episodes], [student, *scorer.models], length)
     results: dict[int, dict[str, np.ndarray]] = {}
-    for batch, scores in scorer.score(episodes, feed):
+    for batch, prepared in zip(batches, scorer.prepare(episodes, batches), strict=True):
+        scores = scorer.score(prepared)
         results |= batch.unpack(_compare(student, batch.on_devices, scores, vocabulary))
     check_finite(result["reverse_kl"][result.get("scored", ...)] for result in results.values())
     return [results[index] for index in range(len(episodes))]
@@ -82,20 +80,22 @@ def _compare(student: Model, batch: Batch, scores: Scores, vocabulary: Vocabular
 
     def compare_chunk(chunk: tuple[Array, Any, Array]) -> tuple[None, dict[str, Array]]:
         hidden, theirs, targets = chunk
-        ours, theirs = softmax.logits(hidden, student.head), scores.through_head(theirs, softmax)
-        given = scores.beside(Given(softmax(ours, merge_stops=True), vocabulary.merged_ids(targets)), theirs, softmax)
-        shown = scores.shown(targets, theirs, softmax)
+        ours, theirs = softmax.logits(hidden, student.head), scores.apply_head(theirs, softmax)
+        inputs = scores.add_to(
+            LossInputs(softmax(ours, merge_stops=True), vocabulary.merged_ids(targets)), theirs, softmax
+        )
+        shown = scores.report(targets, theirs, softmax)
         found = {
             "student_logprobs": pick(softmax(ours), targets),
-            "reverse_kl": given.reverse_kl,
-            "penalty": given.penalty,
+            "reverse_kl": inputs.reverse_kl,
+            "penalty": inputs.penalty,
         }
-        if given.scored is not None:
-            found["scored"] = given.scored
-            found["reverse_kl"] = jnp.where(given.scored, given.reverse_kl, jnp.nan)
-            found["penalty"] = jnp.where(jnp.isnan(shown.teacher_logprobs), jnp.nan, given.penalty)
+        if inputs.scored is not None:
+            found["scored"] = inputs.scored
+            found["reverse_kl"] = jnp.where(inputs.scored, inputs.reverse_kl, jnp.nan)
+            found["penalty"] = jnp.where(jnp.isnan(shown.teacher_logprobs), jnp.nan, inputs.penalty)
         return None, found | shown._asdict()
 
     with on_mesh(student.mesh):
-        inputs = (hidden_states(student, batch.inputs), scores.per_position, batch.targets)
-        return map_chunks(compare_chunk, inputs, batch.mask)[1]
+        per_position = (hidden_states(student, batch.inputs), scores.per_position, batch.targets)
+        return map_chunks(compare_chunk, per_position, batch.mask)[1]

@@ -1,7 +1,7 @@
 """Finds teachers and tells their kinds, before any weights are loaded."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opd_jax import config
@@ -10,12 +10,12 @@ from opd_jax.checkpoints.load import Loader
 from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.data.chat import Chat
 from opd_jax.data.shared_tokens import reads_same_ids
-from opd_jax.errors import MeaninglessError, UserError
+from opd_jax.errors import UserError
 from opd_jax.fingerprints import checksum
 from opd_jax.objectives.objective import Objective
 from opd_jax.teachers.aligned import AlignedTeacher
 from opd_jax.teachers.alignment import Aligner
-from opd_jax.teachers.interface import Teacher
+from opd_jax.teachers.interface import Feature, Teacher
 from opd_jax.teachers.local import LocalTeacher
 from opd_jax.teachers.probes import Probe
 from opd_jax.teachers.served import ServedTeacher
@@ -39,7 +39,7 @@ class FoundTeacher:
         return self.probe.server if self.probe else None
 
     def load(self, loader: Loader, objective: Objective | None = None) -> Teacher:
-        """To serve a loss, or else for `compare`."""
+        """Without an `objective`, it is for `compare`."""
         if self.probe:
             top_k = objective.top_k if objective else VLLM_TOP_K
             return ServedTeacher(self.probe, loader.mesh, top_k, self.concurrency)
@@ -53,11 +53,9 @@ class FoundTeacher:
             self.probe.server.check_room(tokens, top_k)
             self.probe.check_lengths(tokens)
 
-    def refuse_if_aligned(self, what: str, why: str) -> None:
-        if self.aligner:
-            raise MeaninglessError(
-                f"{what} needs a teacher with the student's tokenizer, and {self.name} has another: {why}."
-            )
+    def check_supports(self, features: Iterable[Feature]) -> None:
+        kind = ServedTeacher if self.probe else AlignedTeacher if self.aligner else LocalTeacher
+        kind.check_supports(features, self.name)
 
 
 def find_teachers(
@@ -65,11 +63,12 @@ def find_teachers(
     models: Sequence[StoredModel | ServedModel],
     chat_format: config.ChatFormat,
     settings: config.Teacher,
+    references: Sequence[StoredModel] = (),
 ) -> tuple[Chat, list[FoundTeacher]]:
     """The student's chat format, which depends on its teachers, and each of those."""
     alike = [reads_same_ids(student.tokenization, model.tokenization) for model in models]
     others = [model for model, same in zip(models, alike, strict=True) if not same]
-    chat = _students_chat(student, list(itertools.compress(models, alike)), others, chat_format)
+    chat = _students_chat(student, list(itertools.compress(models, alike)), others, chat_format, references)
 
     def find(model: StoredModel | ServedModel, same: bool) -> FoundTeacher:
         if isinstance(model, ServedModel):
@@ -97,10 +96,11 @@ def _students_chat(
     alike: Sequence[StoredModel | ServedModel],
     others: Sequence[StoredModel | ServedModel],
     chat_format: config.ChatFormat,
+    references: Sequence[StoredModel],
 ) -> Chat:
     """`others` have other tokenizers. A template argument may be for them alone."""
     if not others:
-        return common_chat(student, alike, chat_format)
+        return common_chat(student, alike, chat_format, references)
     for other in others:
         student = replace(student, tokenization=with_stops_of(student.tokenization, other.tokenization))
     template = common_chat(student, alike, chat_format.model_copy(update={"template_args": {}})).template
@@ -109,4 +109,4 @@ def _students_chat(
         for name, value in chat_format.template_args.items()
         if name in template or not any(name in other.tokenization.template for other in others)
     }
-    return common_chat(student, alike, chat_format.model_copy(update={"template_args": arguments}))
+    return common_chat(student, alike, chat_format.model_copy(update={"template_args": arguments}), references)

@@ -1,20 +1,20 @@
-"""What the step asks of a teacher. A new kind is a class like these, in a file beside this, chosen in find.py."""
+"""What the step asks of a teacher. A new kind is a subclass of `Teacher`, in a file beside this, chosen in find.py."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from jaxtyping import Array, Float, Int, Shaped
 
 from opd_jax.data.batch import Episode
+from opd_jax.errors import MeaninglessError
 from opd_jax.models.feed import MicroBatch
 from opd_jax.models.head import head_logits
 from opd_jax.models.model import Model
 from opd_jax.objectives.divergences import LogProbs, PerToken
-from opd_jax.objectives.tokens import Given
+from opd_jax.objectives.inputs import LossInputs
 from opd_jax.objectives.vocabulary import Logits, Vocabulary
 
-# Packs episodes into micro-batches that the student, and these other models, can read.
-Feed = Callable[[Sequence[Episode], Sequence[Model]], list[MicroBatch]]
 ALTERNATIVES = 5
 
 
@@ -32,7 +32,7 @@ class Softmax(NamedTuple):
         return self.vocabulary.logprobs(logits, self.temperature, merge_stops)
 
 
-class Shown(NamedTuple):
+class TeacherReport(NamedTuple):
     """What `opd score` writes of the teacher."""
 
     teacher_logprobs: PerToken
@@ -48,37 +48,57 @@ class Scores(Protocol):
         """Arrays of "rows length ...", one entry for each position."""
         ...
 
-    def through_head(self, chunk: Any, softmax: Softmax) -> Any:
+    def apply_head(self, chunk: Any, softmax: Softmax) -> Any:
         """A chunk of those, with logits in place of any hidden states. The methods below get this."""
         ...
 
-    def beside(self, student: Given, chunk: Any, softmax: Softmax) -> Given:
-        """Adds the teacher to what a loss is given."""
+    def add_to(self, student: LossInputs, chunk: Any, softmax: Softmax) -> LossInputs:
+        """Adds the teacher to the inputs of a loss."""
         ...
 
-    def shown(self, targets: Int[Array, " tokens"], chunk: Any, softmax: Softmax) -> Shown: ...
+    def report(self, targets: Int[Array, " tokens"], chunk: Any, softmax: Softmax) -> TeacherReport: ...
 
 
-class Teacher(Protocol):
+class Feature(enum.Enum):
+    """What not every kind of teacher supports, by the name that an error gives it."""
+
+    WHOLE_DISTRIBUTION = "A loss that reads the teacher's whole distribution"
+    TEMPERATURE = "A sampling.temperature other than 1"
+    EMA = "teacher.ema"
+    DISCOUNT = "loss.discount"
+    SEQUENCE_SUMS = "A loss that sums along a sequence"
+    REFERENCES = "A reference model"
+    TASK_REWARD = "A task reward"
+    MANY_TURNS = "An environment"
+    DOCUMENTS = "A source of documents"
+    STEPS = "Steps"
+
+
+class Teacher:
+    """This one scores nothing, as in SFT and RL. The step calls these methods in the order that they stand in."""
+
+    models: Sequence[Model] = ()  # on the student's devices. The rows are packed so that they can read them
+    unsupported: ClassVar[Mapping[Feature, str]] = {}  # each with the end of the sentence that refuses it
+
+    @classmethod
+    def check_supports(cls, features: Iterable[Feature], name: str) -> None:
+        for feature in features:
+            if feature in cls.unsupported:
+                raise MeaninglessError(f"{feature.value} {cls.unsupported[feature].format(name=name)}.")
+
     def expect(self, episode: Episode, step: int) -> None:
-        """Notice of an episode that this host will ask about, given while other rollouts are still being sampled."""
-        ...
+        """A chance to start on an episode of this host's, while other rollouts are still being sampled."""
 
-    def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, Scores | None]]:
-        """One micro-batch at a time, so that the devices never hold a whole batch. All hosts call it together."""
-        ...
+    def for_packing(self, episode: Episode) -> Episode:
+        return episode
 
-    def flops(self, episodes: Sequence[Episode]) -> int: ...
+    def prepare(self, episodes: Sequence[Episode], batches: Sequence[MicroBatch]) -> Sequence[Any]:
+        """The host's part of scoring: the argument of `score` for each micro-batch. All hosts call it together."""
+        return batches
 
-
-class NoTeacher:
-    """For SFT and RL."""
-
-    def expect(self, episode: Episode, step: int) -> None:
-        pass
-
-    def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, None]]:
-        return ((batch, None) for batch in feed(episodes, []))
+    def score(self, prepared: Any) -> Scores | None:
+        """The devices' part, for one micro-batch."""
+        return None
 
     def flops(self, episodes: Sequence[Episode]) -> int:
         return 0

@@ -1,10 +1,10 @@
-"""A teacher behind a server. It tells the log-probability of each token that stands, and of its own top k."""
+"""A teacher behind a server. It tells the log-probability of each given token, and of its own top k."""
 
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -13,15 +13,14 @@ from jaxtyping import Array, Int
 from opd_jax.data.batch import Episode, spread
 from opd_jax.models.feed import MicroBatch
 from opd_jax.objectives.divergences import IMPOSSIBLE
-from opd_jax.objectives.objective import Supply
-from opd_jax.objectives.tokens import Given, Listed
+from opd_jax.objectives.inputs import LossInputs, ServedLogprobs
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel import hosts
 from opd_jax.parallel.parts import shard_agreed_rows
 from opd_jax.parallel.signals import interruptible
 from opd_jax.parallel.threads import DaemonPool
 from opd_jax.teachers.ahead import Ahead
-from opd_jax.teachers.interface import ALTERNATIVES, Feed, Shown, Softmax
+from opd_jax.teachers.interface import ALTERNATIVES, Feature, Softmax, Teacher, TeacherReport
 from opd_jax.teachers.probes import Probe
 from opd_jax.teachers.servers import Entry
 
@@ -30,21 +29,26 @@ _STOP_TOLERANCE = 1e-3  # nats
 _RECHECKED = 16  # one request in so many is repeated at another length
 
 
-class ListedScores(NamedTuple):
-    per_position: Listed
+class ServedScores(NamedTuple):
+    per_position: ServedLogprobs
 
-    def through_head(self, chunk: Listed, softmax: Softmax) -> Listed:
+    def apply_head(self, chunk: ServedLogprobs, softmax: Softmax) -> ServedLogprobs:
         return chunk
 
-    def beside(self, student: Given, chunk: Listed, softmax: Softmax) -> Given:
-        return student._replace(listed=chunk)
+    def add_to(self, student: LossInputs, chunk: ServedLogprobs, softmax: Softmax) -> LossInputs:
+        return student._replace(served=chunk)
 
-    def shown(self, targets: Int[Array, " tokens"], chunk: Listed, softmax: Softmax) -> Shown:
-        return Shown(chunk.own_logprobs, chunk.top_logprobs[:, :ALTERNATIVES], chunk.top_ids[:, :ALTERNATIVES])
+    def report(self, targets: Int[Array, " tokens"], chunk: ServedLogprobs, softmax: Softmax) -> TeacherReport:
+        return TeacherReport(chunk.own_logprobs, chunk.top_logprobs[:, :ALTERNATIVES], chunk.top_ids[:, :ALTERNATIVES])
 
 
-class ServedTeacher:
-    supplies = Supply.TOP_K
+class ServedTeacher(Teacher):
+    unsupported: ClassVar = {
+        Feature.WHOLE_DISTRIBUTION: "cannot have it from a server, which gives only its top k. Set loss.top_k=20, or "
+        "choose loss.name=sampled_reverse_kl without loss.baseline",
+        Feature.TEMPERATURE: "means nothing with a served teacher, which scores at temperature 1",
+        Feature.EMA: "means nothing with a served teacher",
+    }
 
     def __init__(self, probe: Probe, mesh: jax.sharding.Mesh, top_k: int, concurrency: int):
         self.probe, self.server, self.vocabulary = probe, probe.server, probe.server.vocabulary
@@ -54,24 +58,21 @@ class ServedTeacher:
     def expect(self, episode: Episode, step: int) -> None:
         self._requests.start(episode, step)
 
-    def score(self, episodes: Sequence[Episode], feed: Feed) -> Iterator[tuple[MicroBatch, ListedScores]]:
+    def prepare(self, episodes: Sequence[Episode], batches: Sequence[MicroBatch]) -> list[ServedLogprobs]:
         replies = hosts.together(lambda: self._checked_replies(episodes))
-        empty = blank_list(0, self.top_k, self.vocabulary)
-        for batch in feed(episodes, []):
-            listed = spread(batch.on_host, replies, empty)
-            yield batch, ListedScores(shard_agreed_rows(listed, self.mesh))
+        empty = blank_logprobs(0, self.top_k, self.vocabulary)
+        return [spread(batch.on_host, replies, empty) for batch in batches]
 
-    def flops(self, episodes: Sequence[Episode]) -> int:
-        """None on these devices."""
-        return 0
+    def score(self, prepared: ServedLogprobs) -> ServedScores:
+        return ServedScores(shard_agreed_rows(prepared, self.mesh))
 
-    def _checked_replies(self, episodes: Sequence[Episode]) -> list[Listed]:
+    def _checked_replies(self, episodes: Sequence[Episode]) -> list[ServedLogprobs]:
         replies = self._requests.results(episodes)
         with interruptible():
             self.probe.check_unchanged()
         return replies
 
-    def _ask(self, episode: Episode) -> Listed:
+    def _ask(self, episode: Episode) -> ServedLogprobs:
         """About the episode's trained tokens."""
         start = len(episode.prompts[1])
         ids = episode.prompts[1].tolist() + episode.completion.tolist()
@@ -82,7 +83,7 @@ class ServedTeacher:
             )
         trained = range(len(entries)) if episode.mask is None else np.flatnonzero(episode.mask).tolist()
 
-        listed = blank_list(len(trained), self.top_k, self.vocabulary)
+        listed = blank_logprobs(len(trained), self.top_k, self.vocabulary)
         for row, index in enumerate(trained):
             entry, token = entries[index], ids[start + index]
             listed.logprobs[row] = listed.own_logprobs[row] = entry[token]
@@ -96,7 +97,7 @@ class ServedTeacher:
         return listed
 
     def _with_other_stops(self, entry: Entry, before: list[int]) -> Entry:
-        """vLLM tells only of tokens that stand in the prompt, so a stop token that could matter costs a request."""
+        """vLLM tells only of tokens that are in the prompt, so a stop token that could matter costs a request."""
         for stop in self.vocabulary.stop_ids:
             if stop not in entry and _unlisted(entry) > _STOP_TOLERANCE * math.exp(self._stopping(entry)):
                 entry = self.server.entries([*before, stop], len(before))[0] | entry
@@ -114,11 +115,11 @@ class ServedTeacher:
         return {token: merged[token] for token in heapq.nlargest(self.top_k, merged, key=merged.__getitem__)}
 
 
-def blank_list(tokens: int, top_k: int, vocabulary: Vocabulary) -> Listed:
+def blank_logprobs(tokens: int, top_k: int, vocabulary: Vocabulary) -> ServedLogprobs:
     """A place in the top k that stays empty, as when stop tokens merge, holds a token beyond the vocabulary."""
     top_ids = np.full((tokens, top_k), vocabulary.rows, np.int32)
     logprobs, own_logprobs, rest = np.zeros((3, tokens), np.float32)
-    return Listed(logprobs, own_logprobs, top_ids, np.full(top_ids.shape, IMPOSSIBLE, np.float32), rest)
+    return ServedLogprobs(logprobs, own_logprobs, top_ids, np.full(top_ids.shape, IMPOSSIBLE, np.float32), rest)
 
 
 def _unlisted(entry: Entry) -> float:

@@ -27,7 +27,7 @@ class Clock:
         self._end(phase)
 
     def start(self) -> None:
-        """What came before belongs to no phase."""
+        """Starts the next phase. The time since the last one ended is counted only in the step's total."""
         while self._pending:
             self._pending.popitem()[1].result()
         self._last_end = time.perf_counter()

@@ -3,23 +3,32 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from opd_jax.data.chat import Chat
 from opd_jax.data.transcripts import stretches
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import Model
+from opd_jax.objectives.divergences import entropy, pick, top_k_overlap
+from opd_jax.objectives.inputs import LossInputs
+from opd_jax.objectives.vocabulary import Logits
 from opd_jax.parallel.parts import Part
 from opd_jax.teachers.interface import Teacher
 from opd_jax.training.examples import Example
 
 PHASES = ("sample", "score", "update")
+OVERLAP_K = 16
+_OVERLAP_STRIDE = 32  # `top_k_overlap` costs as much as the loss, so it is taken at one token in so many
+Statistics = dict[str, Array]
 _RESERVED = re.compile(
     r"step|loss|grad_norm|learning_rate|skipped_updates|(student|teacher)_entropy|top_k_overlap|sampler_gap"
-    r"|completion_length|stop_rate|(truncated|rollout|padding)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
+    r"|completion_length|stop_rate|(truncated|rollout|padding|kept)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
     r"|aligned_share|shared_mass|escape_penalty|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
 )
 
@@ -33,8 +42,9 @@ class Update(NamedTuple):
     loss: float
     grad_norm: float
     learning_rate: float
-    applied: bool
+    finite: bool
     padding_share: float
+    statistics: dict[tuple[int, int], dict[str, np.ndarray]]  # see `Gradient`
 
 
 class Outcome(NamedTuple):
@@ -43,8 +53,47 @@ class Outcome(NamedTuple):
     updates: list[Update]
     seconds: dict[str, float]
 
+    def statistics_of(self, example: Example) -> dict[str, np.ndarray]:
+        """For each of its trained tokens, if this host trained on it."""
+        return self.updates[example.update].statistics.get(example.key, {})
 
-def summarise(outcome: Outcome, source_names: Sequence[str], part: Part) -> dict[str, Any]:
+
+def token_statistics(without_teacher: LossInputs, inputs: LossInputs) -> Statistics:
+    """Those that the teacher's scores allow. The student's own are of its whole distribution."""
+    student, targets = without_teacher.student, without_teacher.targets
+    statistics: dict[str, Any] = {"student_entropy": entropy(student)}
+    if without_teacher.sampler_logprobs is not None:
+        statistics["sampler_gap"] = jnp.abs(pick(student, targets) - without_teacher.sampler_logprobs)
+    if inputs.teacher is not None or inputs.served:
+        statistics["reverse_kl"] = inputs.reverse_kl
+    if inputs.teacher is not None:
+        statistics["teacher_entropy"] = entropy(inputs.teacher)
+    if inputs.scored is not None:
+        statistics["aligned_share"] = inputs.scored
+        statistics |= {"shared_mass": inputs.shared_mass, "escape_penalty": inputs.escape_penalty}
+    return statistics
+
+
+def overlap_statistic(loss_inputs: Callable[[Logits, Any], LossInputs], logits: Logits, chunk: Any) -> Statistics:
+    """NaN at the positions that it skips."""
+    few = loss_inputs(*jax.tree.map(lambda x: x[::_OVERLAP_STRIDE], (logits, chunk)))
+    if few.teacher is None:
+        return {}
+    found = top_k_overlap(few.student, few.teacher, OVERLAP_K)
+    return {"top_k_overlap": jnp.full(len(logits), jnp.nan).at[::_OVERLAP_STRIDE].set(found)}
+
+
+def where_measured(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """An episode's statistics, without the positions that the teacher could not score or that were skipped."""
+    scored = statistics.get("aligned_share", slice(None))
+    everywhere = ("aligned_share", "shared_mass", "escape_penalty", "student_entropy", "sampler_gap")
+    kept = {name: values if name in everywhere else values[scored] for name, values in statistics.items()}
+    if "top_k_overlap" in kept:
+        kept["top_k_overlap"] = kept["top_k_overlap"][~np.isnan(kept["top_k_overlap"])]
+    return kept
+
+
+def summarise(outcome: Outcome, source_names: Sequence[str], part: Part, hooked: bool = False) -> dict[str, Any]:
     """Over all hosts, which must call it together."""
     sums: dict[str, float] = defaultdict(float)
     counts: dict[str, int] = defaultdict(int)
@@ -53,7 +102,9 @@ def summarise(outcome: Outcome, source_names: Sequence[str], part: Part) -> dict
         if not example.mine:
             continue
         episode = example.episode
-        found: dict[str, Any] = example.statistics | example.rewards
+        found: dict[str, Any] = outcome.statistics_of(example) | example.rewards
+        if hooked:
+            found["kept_share"] = example.weight > 0
         found |= {"completion_length": episode.trained_tokens, "rollout_share": example.sampled}
         found |= {"stop_rate": episode.finished, "truncated_share": not episode.finished}
         if transcript := episode.transcript:
@@ -62,11 +113,12 @@ def summarise(outcome: Outcome, source_names: Sequence[str], part: Part) -> dict
                 found.setdefault("reward", transcript.reward)
         if not example.sampled:
             found.pop("sampler_gap", None)
-        tokens["tokens"] += episode.trained_tokens
+        trained = episode.trained_tokens if example.weight else 0
+        tokens["tokens"] += trained
         if len(source_names) > 1:
             source = source_names[example.source]
             found |= {f"{name}/{source}": found[name] for name in ("reverse_kl", "reward") if name in found}
-            tokens[f"tokens/{source}"] += episode.trained_tokens
+            tokens[f"tokens/{source}"] += trained
         for name, value in found.items():
             sums[name] += float(np.sum(value, dtype=float))
             counts[name] += np.size(value)
@@ -76,7 +128,7 @@ def summarise(outcome: Outcome, source_names: Sequence[str], part: Part) -> dict
         "loss": float(np.mean([update.loss for update in outcome.updates])),
         "grad_norm": float(np.mean([update.grad_norm for update in outcome.updates])),
         "learning_rate": outcome.updates[0].learning_rate,
-        "skipped_updates": sum(not update.applied for update in outcome.updates),
+        "skipped_updates": sum(not update.finite for update in outcome.updates),
         "padding_share": float(np.mean([update.padding_share for update in outcome.updates])),
         **{name: sums[name] / counts[name] for name in sums if counts[name]},
         **tokens,
@@ -86,7 +138,12 @@ def summarise(outcome: Outcome, source_names: Sequence[str], part: Part) -> dict
 
 
 def count_flops(
-    examples: list[Example], student: Model, teachers: Sequence[Teacher], sources: Sequence[Any], part: Part
+    examples: list[Example],
+    student: Model,
+    teachers: Sequence[Teacher],
+    references: Sequence[Model],
+    sources: Sequence[Any],
+    part: Part,
 ) -> dict[str, int]:
     """`flops_data` is what `opd sample` spent on writing the step's fixed text."""
     counts = {f"flops_{phase}": 0 for phase in (*PHASES, "data")}
@@ -95,8 +152,10 @@ def count_flops(
         if not first.mine:  # one host counts a row's episodes, so that their prompt counts once
             continue
         episodes = [example.episode for example in (first, *others)]
-        counts["flops_score"] += teachers[first.source].flops(episodes)
-        counts["flops_update"] += flops(student, Work.of(episodes), backward=True)
+        trained = [example.episode for example in (first, *others) if example.weight]
+        counts["flops_score"] += teachers[first.source].flops(trained)
+        counts["flops_score"] += sum(flops(model, Work.of(trained)) for model in references)
+        counts["flops_update"] += flops(student, Work.of(trained), backward=True)
         if first.sampled:
             counts["flops_sample"] += flops(student, Work.of(episodes))
         else:
@@ -114,10 +173,10 @@ def running_totals(metrics: dict[str, Any], totals: dict[str, int], data_set_flo
     return totals | {"total_flops": sum(totals[f"total_flops_{phase}"] for phase in PHASES)}
 
 
-def sample_texts(examples: list[Example], source_names: Sequence[str], chat: Chat, count: int) -> list[dict[str, Any]]:
+def sample_texts(outcome: Outcome, source_names: Sequence[str], chat: Chat, count: int) -> list[dict[str, Any]]:
     """The first episode of this host's first few rows, as the student saw it."""
     samples = []
-    for example in [example for example in examples if example.mine and example.sample == 0][:count]:
+    for example in [example for example in outcome.examples if example.mine and example.sample == 0][:count]:
         sample = {
             "source": source_names[example.source],
             "prompt": chat.decode(example.episode.prompt),
@@ -128,8 +187,8 @@ def sample_texts(examples: list[Example], source_names: Sequence[str], chat: Cha
         if example.episode.transcript:
             pieces = stretches(example.episode)
             sample["pieces"] = [{"text": chat.decode(ids), "environment": not written} for written, ids in pieces]
-        if len(example.statistics.get("reverse_kl", ())):
-            sample["reverse_kl"] = float(example.statistics["reverse_kl"].mean())
+        if len(divergences := outcome.statistics_of(example).get("reverse_kl", ())):
+            sample["reverse_kl"] = float(np.mean(divergences))
         samples.append(sample | example.rewards)
     return samples
 

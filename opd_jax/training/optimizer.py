@@ -1,74 +1,23 @@
-"""Optimizers and their schedule. The built-in ones are written as a user's would be: rate and options in, optax out."""
+"""The optimizer's update, and the state that it changes."""
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from opd_jax import extensions
-from opd_jax.config import Optimizer
 from opd_jax.errors import UserError
-from opd_jax.models.model import Weights, is_matrix
-
-
-def adamw(
-    learning_rate: float, beta1: float = 0.9, beta2: float = 0.95, epsilon: float = 1e-8, weight_decay: float = 0.0
-) -> optax.GradientTransformation:
-    return optax.adamw(learning_rate, beta1, beta2, epsilon, weight_decay=weight_decay, mask=_matrices)
-
-
-def muon(
-    learning_rate: float,
-    momentum: float = 0.95,
-    beta1: float = 0.9,
-    beta2: float = 0.95,
-    epsilon: float = 1e-8,
-    weight_decay: float = 0.0,
-) -> optax.GradientTransformation:
-    """Orthogonalises each layer's and expert's matrix on its own. Embeddings, heads and norms get Adam."""
-
-    def axes(weights: Weights) -> dict[str, Any]:
-        last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
-        return {name: last_two if name.startswith("block.") and is_matrix(name) else None for name in weights}
-
-    # Updates of about the size of Adam's, so that one rate suits both parts.
-    direction = optax.contrib.muon(
-        1.0,
-        beta=momentum,
-        eps=epsilon,
-        adam_b1=beta1,
-        adam_b2=beta2,
-        muon_weight_dimension_numbers=axes,
-        consistent_rms=0.2,
-    )
-    return optax.chain(direction, optax.add_decayed_weights(-weight_decay, _matrices), optax.scale(learning_rate))
-
-
-def adafactor(learning_rate: float, decay_rate: float = 0.8, weight_decay: float = 0.0) -> optax.GradientTransformation:
-    """Not scaled by the weights' size, which for a new adapter is zero."""
-    return optax.adafactor(
-        learning_rate,
-        decay_rate=decay_rate,
-        multiply_by_parameter_scale=False,
-        weight_decay_rate=learning_rate * weight_decay,
-        weight_decay_mask=_matrices,
-    )
-
-
-def _matrices(weights: Weights) -> dict[str, bool]:
-    return {name: is_matrix(name) for name in weights}
-
-
-OPTIMIZERS: dict[str, Any] = {"adamw": adamw, "muon": muon, "adafactor": adafactor}
-SHORTHANDS = ("beta1", "beta2", "epsilon", "weight_decay")  # options of the built-in ones that are settings too
+from opd_jax.models.model import Model, Weights, model_jit
+from opd_jax.training.built_in_optimizers import OPTIMIZERS
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerSpec:
     """Makes the transformation for a given rate. The rate is traced, so that all rates share a program."""
 
     maker: extensions.Extension
@@ -76,15 +25,15 @@ class Recipe:
     clip_norm: float
 
     @classmethod
-    def of(cls, settings: Optimizer) -> Self:
-        maker = extensions.find(settings.name, "optimizer", OPTIMIZERS)
-        options = maker.check_options("optimizer", settings.options, settings.changed(*SHORTHANDS))
-        recipe = cls(maker, json.dumps(options), settings.clip_norm)
-        with extensions.reporting(f"The optimizer {settings.name} cannot be used"):
+    def of(cls, name: str, options: dict[str, Any], shorthands: dict[str, Any], clip_norm: float) -> Self:
+        """`shorthands` are the options that were given as settings of their own."""
+        maker = extensions.find(name, "optimizer", OPTIMIZERS)
+        spec = cls(maker, json.dumps(maker.check_options("optimizer", options, shorthands)), clip_norm)
+        with extensions.reporting(f"The optimizer {name} cannot be used"):
             if not maker.parameters:
                 raise UserError("its first parameter should be the learning rate.")
-            jax.eval_shape(lambda rate: recipe(rate) and None, 1.0)
-        return recipe
+            jax.eval_shape(lambda rate: spec(rate) and None, 1.0)
+        return spec
 
     def __call__(self, rate: Any) -> optax.GradientTransformation:
         options = json.loads(self.options)
@@ -111,17 +60,67 @@ class Recipe:
         return jax.tree.map_with_path(place, jax.eval_shape(self(1.0).init, shapes))
 
 
-def abstract_state(settings: Optimizer, trainable: Mapping[str, Any]) -> Any:
-    return Recipe.of(settings).abstract_state(trainable)
+class State(NamedTuple):
+    """All that training changes."""
+
+    student: Model
+    optimizer: optax.OptState
+    ema_teacher: Model | None = None  # with `teacher.ema`, the teacher
+
+    @property
+    def consumed(self) -> bool:
+        """Whether an update has taken its arrays."""
+        return any(weight.is_deleted() for weight in self.student.trainable.values())
 
 
-def learning_rate(settings: Optimizer, step: int, steps: int) -> float:
-    """The rate of `step`, counted from 1. No step has a rate of zero."""
-    warmup, rest = settings.warmup_steps, max(1, steps - settings.warmup_steps)
-    decay = {
-        "constant": optax.constant_schedule(1.0),
-        "linear": optax.linear_schedule(1.0, 0.0, rest),
-        "cosine": optax.cosine_decay_schedule(1.0, rest),
-    }[settings.schedule]
-    share = step / warmup if step <= warmup else float(decay(step - 1 - warmup))
-    return settings.learning_rate * share
+def initial_state(student: Model, optimizer: OptimizerSpec, ema_teacher: Model | None = None) -> State:
+    def start(weights: Weights) -> optax.OptState:
+        return _cast_and_shard(optimizer(1.0).init(weights), targets)
+
+    targets = optimizer.abstract_state(student.trainable)
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, targets)
+    return State(student, jax.jit(start, out_shardings=shardings)(student.trainable), ema_teacher)
+
+
+def apply_gradients(state: State, gradients: Weights, optimizer: OptimizerSpec, rate: float, ema: float = 0.0) -> State:
+    """One optimizer step. Consumes `state` and `gradients`."""
+    weightless = state.student.without_weights()  # knows the shardings, and holds no donated array
+    donated = state.student.trainable, state.optimizer, state.ema_teacher and state.ema_teacher.trainable
+    weights, moments, average = apply_update(donated, gradients, rate, ema, weightless, optimizer)
+    return State(
+        state.student.with_weights(weights), moments, state.ema_teacher and state.ema_teacher.with_weights(average)
+    )
+
+
+@functools.partial(model_jit, static_argnames="optimizer", donate_argnames="donated")
+def apply_update(
+    donated: Any, gradients: Weights, rate: float, ema: float, weightless: Model, optimizer: OptimizerSpec
+) -> Any:
+    weights, moments, average = donated
+    shapes = weightless.shapes("float32")
+    targets = optimizer.abstract_state({name: shapes[name] for name in weights})
+    moments = jax.tree.map(_at_this_rate, moments, optimizer(rate).init(weights), is_leaf=_keeps_hyperparameters)
+    updates, moments = optimizer(rate).update(gradients, moments, weights)
+    weights = weightless.constrain(optax.apply_updates(weights, updates))
+    if average:
+        average = weightless.constrain(optax.incremental_update(weights, average, 1 - ema))
+    return weights, _cast_and_shard(moments, targets), average
+
+
+def _keeps_hyperparameters(node: Any) -> bool:
+    return hasattr(node, "hyperparams")
+
+
+def _at_this_rate(old: Any, fresh: Any) -> Any:
+    """`optax.inject_hyperparams` reads the rate from its state, where it would stay as it was at the start."""
+    return old._replace(hyperparams=fresh.hyperparams) if _keeps_hyperparameters(old) else old
+
+
+def _cast_and_shard(tree: Any, targets: Any) -> Any:
+    """With the same dtypes and shardings at every step, nothing compiles twice."""
+    return jax.tree.map(
+        lambda x, like: jax.lax.with_sharding_constraint(x.astype(like.dtype), like.sharding), tree, targets
+    )
+
+
+norm_of = jax.jit(optax.tree.norm)

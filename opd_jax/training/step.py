@@ -1,156 +1,120 @@
 """One step of every method: the student samples, a teacher scores each token, and the student is updated.
 
-Each part can be replaced on its own. A teacher goes in teachers/, a loss in objectives/losses.py or a file of
-your own, and a model family in models/families.py.
+Read on in this order: examples.py (prompts and rollouts), rewards.py, gradient.py, optimizer.py.
 """
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
-import numpy as np
-import optax
 
-from opd_jax.config import Config
-from opd_jax.data.batch import Episode, loss_weights
-from opd_jax.models.feed import MicroBatch, micro_batches
-from opd_jax.models.model import Model, Weights, working_copy
+from opd_jax.models.model import Model, Weights
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel.offload import Offload
-from opd_jax.parallel.parts import Part
-from opd_jax.planning.sizing import Sizing
-from opd_jax.teachers.interface import Scores, Teacher
-from opd_jax.teachers.local import LocalTeacher
+from opd_jax.teachers.interface import Teacher
+from opd_jax.teachers.local import LocalTeacher, score_inputs
 from opd_jax.training.clock import Clock
-from opd_jax.training.examples import Drawer, Example
-from opd_jax.training.gradient import accumulate_gradients, zero_gradients
-from opd_jax.training.metrics import Outcome, Update
-from opd_jax.training.optimizer import Recipe, learning_rate
-from opd_jax.training.queued import Queued
-from opd_jax.training.rewards import Rewarder
-from opd_jax.training.rollouts import Alone, InEnvironment
-from opd_jax.training.state import State, apply_gradients
-
-
-class Scored(NamedTuple):
-    examples: list[Example]  # that `batch` takes its episodes from
-    batch: MicroBatch
-    scores: Scores | None
+from opd_jax.training.examples import BatchReader, Example, RollOut
+from opd_jax.training.gradient import Gradient, GradientSettings, GradientSum, Packer
+from opd_jax.training.metrics import Outcome, Update, count_flops, summarise
+from opd_jax.training.optimizer import OptimizerSpec, State, apply_gradients, norm_of
+from opd_jax.training.rewards import Hook, Rewarder
 
 
 @dataclass(frozen=True)
 class Step:
-    config: Config
-    draw: Drawer
-    roll_out: Alone | InEnvironment
-    sizing: Sizing
+    read_batch: BatchReader
+    roll_out: RollOut
     reward: Rewarder | None
+    hook: Hook | None
+    packer: Packer
     teachers: Sequence[Teacher]  # one for each source
+    references: Mapping[str, Model]
     objective: Objective
-    optimizer: Recipe
-    part: Part
+    gradient_settings: GradientSettings
+    optimizer: OptimizerSpec
+    learning_rate: Callable[[int], float]  # of a step
+    updates_per_batch: int
+    ema: float  # the decay with which the teacher follows the student, or 0
     clock: Clock
     offload: Offload | None  # if the plan found that a larger cache repays it
+    frozen: Sequence[Weights]  # the teachers' and references' weights, apart from those that the student stands on
 
     def __call__(self, state: State, number: int) -> tuple[State, Outcome]:
         examples = self.sample(state, number)
-        updates: list[Update] = []
-        for index in range(self.config.optimizer.updates_per_batch):
-            share = [example for example in examples if example.update == index]
-            scored = self.score(state, share)
-            # Stop only before the first update; later ones have already changed the weights.
-            state, update = self.update(state, scored, number, interruptible=not updates)
+        updates = []
+        for index in range(self.updates_per_batch):
+            gradient = self.gradient(state, examples, number, index)
+            state, update = self.update(state, gradient, number)
             updates.append(update)
         return state, Outcome(number, examples, updates, self.clock.read())
 
     def sample(self, state: State, number: int) -> list[Example]:
-        """Batch `number`, with the student's rollouts and their rewards."""
-        examples = self.draw(number)
-        blanks = [example for example in examples if example.sampled]  # they come first
-        tell_teacher = functools.partial(self._tell_teacher, number)
-        if blanks:
+        """Batch `number`: the student's rollouts with their rewards, then any fixed text."""
+        prompts, fixed = self.read_batch(number)
+        tell_teacher, rollouts = functools.partial(self._tell_teacher, number), []
+        if prompts:
             with self.clock.timing("sample"), self._room_to_sample(state):
-                examples = self.roll_out(state.student, blanks, number, tell_teacher) + examples[len(blanks) :]
-        for example in examples:
-            tell_teacher(example)
-        if self.reward:
+                # A hook may drop a rollout or change what the teacher reads, so the teacher then waits for it.
+                rollouts = self.roll_out(state.student, prompts, number, None if self.hook else tell_teacher)
+        if self.reward or self.hook:
             with self.clock.timing("reward"):
-                examples = self.reward(examples)
-        return examples
+                rollouts = self.reward(rollouts) if self.reward else rollouts
+                rollouts = self.hook(rollouts, number) if self.hook else rollouts
+        for example in rollouts + fixed:
+            tell_teacher(example)
+        return rollouts + fixed
 
-    def score(self, state: State, examples: list[Example]) -> Iterator[Scored]:
-        """This host's examples, a micro-batch at a time, each scored by its source's teacher as it is needed."""
-        mine = [example for example in examples if example.mine]
-        counts = [example.episode.trained_tokens for example in mine]
-        tokens, sequences = np.sum(self.part.gather([sum(counts), len(counts)]), axis=0).tolist()
-        teachers = self.teachers_at(state)
-
-        def feed(episodes: Sequence[Episode], others: Sequence[Model]) -> list[MicroBatch]:
-            weights = loss_weights(episodes, self.config.loss.normalise, tokens, sequences)
-            models = [state.student, *others]
-            return micro_batches(episodes, models, self.sizing.longest, self.sizing.micro_tokens, weights)
-
+    def gradient(self, state: State, examples: list[Example], number: int, update: int = 0) -> Gradient:
+        """Of the loss on that update's share of the examples. The devices hold one micro-batch's scores at a time."""
+        teachers, objective = self.teachers_at(state), replace(self.objective, step=number)
+        mine = [example for example in examples if example.update == update and example.mine and example.weight]
+        pack = self.packer.for_update(mine, examples, objective)
+        # Stop only before the first update; later ones have already changed the weights.
+        total = GradientSum(state.student, objective, self.gradient_settings, self.clock, interruptible=update == 0)
         for teacher in dict.fromkeys(teachers):
             own = [example for example in mine if teachers[example.source] is teacher]
-            for batch, scores in teacher.score([each.episode for each in own], feed):
-                yield Scored(own, batch, scores)
+            batches = pack(own, teacher, [state.student, *teacher.models, *self.references.values()])
+            for batch, prepared in zip(batches, teacher.prepare([each.episode for each in own], batches), strict=True):
+                scores = teacher.score(prepared)
+                references = {
+                    name: score_inputs(model, batch.on_devices.inputs) for name, model in self.references.items()
+                }
+                total.add(own, batch, scores, references)
+        return total.finish(self.packer.part)
 
-    def update(
-        self, state: State, scored: Iterable[Scored], number: int, interruptible: bool = True
-    ) -> tuple[State, Update]:
-        """One optimizer step, or none if the loss or gradient is not finite."""
-        gradients, loss, padding = self.gradient(state.student, scored, interruptible)
+    def update(self, state: State, gradient: Gradient, number: int) -> tuple[State, Update]:
+        """One optimizer step, or none if there was nothing to train on, or the loss or gradient is not finite."""
         with self.clock.timing("update"):
-            rate = learning_rate(self.config.optimizer, number, self.config.steps)
-            norm = float(_norm(gradients))
-            finite = math.isfinite(norm) and math.isfinite(loss)
-            if finite:
-                state = apply_gradients(state, gradients, self.optimizer, rate, self.config.teacher.ema)
-            return jax.block_until_ready(state), Update(loss, norm, rate, finite, padding)
+            rate, norm = self.learning_rate(number), float(norm_of(gradient.values))
+            finite = math.isfinite(norm) and math.isfinite(gradient.loss)
+            if finite and gradient.micro_batches:
+                state = apply_gradients(state, gradient.values, self.optimizer, rate, self.ema)
+            update = Update(gradient.loss, norm, rate, finite, gradient.padding_share, gradient.statistics)
+            return jax.block_until_ready(state), update
 
-    def gradient(
-        self, student: Model, scored: Iterable[Scored], interruptible: bool = True
-    ) -> tuple[Weights, float, float]:
-        """The gradient, the loss, and the share of the rows that was padding. Fills in each example's `statistics`."""
-        accumulate = functools.partial(
-            accumulate_gradients,
-            objective=self.objective,
-            vocabulary=self.sizing.sampler.vocabulary,
-            temperature=self.config.sampling.temperature,
-            remat=self.config.remat,
+    def metrics(self, state: State, outcome: Outcome, source_names: Sequence[str]) -> dict[str, Any]:
+        """Over all hosts, which must call it together."""
+        part, references = self.packer.part, list(self.references.values())
+        flops = count_flops(
+            outcome.examples, state.student, self.teachers_at(state), references, self.read_batch.sources, part
         )
-        self.clock.start()
-        gradients, student, queued = zero_gradients(student), working_copy(student), Queued(interruptible)
-        self.clock.ends_with("update", student.trainable)
-        for examples, batch, scores in scored:
-            self.clock.ends_with("score", scores)
-            queued.before_update()
-            gradients, statistics = accumulate(gradients, student, batch.on_devices, scores)
-            self.clock.ends_with("update", statistics)
-            queued.add(examples, batch, statistics)
-        loss, padding, columns = np.sum(self.part.gather(queued.finish()), axis=0).tolist()
-        return gradients, loss, padding / max(columns, 1)
+        return summarise(outcome, source_names, part, hooked=self.hook is not None) | flops
 
     def teachers_at(self, state: State) -> Sequence[Teacher]:
-        if state.follower is None:
-            return self.teachers
-        return [LocalTeacher(state.follower)] * len(self.draw.sources)
+        return [LocalTeacher(state.ema_teacher)] * len(self.teachers) if state.ema_teacher else self.teachers
 
     def _room_to_sample(self, state: State) -> AbstractContextManager[None]:
         """The optimizer's state and the teachers may wait in host memory."""
         if not self.offload:
             return nullcontext()
-        changing = state.optimizer, state.follower and state.follower.own
-        return self.offload(changing, self.sizing.loader.frozen_apart_from(state.student))
+        return self.offload((state.optimizer, state.ema_teacher and state.ema_teacher.own), self.frozen)
 
     def _tell_teacher(self, number: int, example: Example) -> None:
         """So that a server can start on it. Telling it twice costs nothing."""
-        if example.mine:
+        if example.mine and example.weight:
             self.teachers[example.source].expect(example.episode, number)
-
-
-_norm = jax.jit(optax.tree.norm)

@@ -45,7 +45,7 @@ class Agent:
         try:
             added = _on_all_hosts(own, Instance.reset)
             openings = [self._opening(start.prompt, added[index]) for index, start in enumerate(starts)]
-            prompts, limit = self.chat.prompts(openings), sampler.settings.max_new_tokens
+            prompts, limit = self.chat.prompts(openings), sampler.limit
             for start, prompt in zip(starts, prompts, strict=True):
                 if len(prompt) + limit > self.context:
                     raise SharedError(
