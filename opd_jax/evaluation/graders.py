@@ -43,7 +43,8 @@ class Grader(NamedTuple):
         return self.code or _OUR_CODE
 
 
-_OUR_FILES = [Path(__file__).with_name(f"{name}.py") for name in ("graders", "answers", "maths", "equality", "ifeval")]
+_OUR_MODULES = ("graders", "answers", "maths", "equality", "statements", "quantities", "units", "ifeval")
+_OUR_FILES = [Path(__file__).with_name(f"{name}.py") for name in _OUR_MODULES]
 _OUR_CODE = checksum([version("math-verify"), *(file.read_bytes() for file in _OUR_FILES)])
 
 
