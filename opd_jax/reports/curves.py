@@ -55,9 +55,8 @@ class Chart(NamedTuple):
     curves: list[list[Point]]  # one per group; empty where a group lacks the measure
 
     def best(self, curve: list[Point]) -> Point:
-        """Of a score, after the start if there is any."""
-        trained = [point for point in curve if point.step] or curve
-        return max(trained, key=lambda point: self.measure.better * point.mean)
+        """Of a score: the first step, from 0, with the best mean. A step that some runs lack does not count."""
+        return max(curve, key=lambda point: (point.runs, self.measure.better * point.mean))
 
 
 def make_charts(groups: list[RunGroup]) -> list[Chart]:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from opd_jax.checkpoints.record import flat_settings
 from opd_jax.checkpoints.run import Run, find_runs
+from opd_jax.console import say
 
 _LONGEST_LABEL = 80
-_NO_DIFFERENCE = ("seed", "checkpoint.accept_change")
+_NO_DIFFERENCE = ("checkpoint.", "logging.")
 
 
 class RunGroup(NamedTuple):
@@ -21,7 +22,7 @@ class RunGroup(NamedTuple):
 
 
 def find_groups(folders: Sequence[str | Path]) -> list[RunGroup]:
-    """In the order given. A run that is named twice counts once."""
+    """In the order given. A run that is named twice counts once, and so does a seed that was run twice."""
     runs = {run.path.resolve(): run for folder in folders for run in find_runs(folder)}
     alike: dict[str, list[Run]] = defaultdict(list)
     for run in runs.values():
@@ -30,13 +31,32 @@ def find_groups(folders: Sequence[str | Path]) -> list[RunGroup]:
     for text, same_settings in alike.items():
         for run, contents in zip(same_settings, _differing_contents(same_settings), strict=True):
             repeats[json.dumps(json.loads(text) | contents, sort_keys=True)].append(run)
-    members = list(repeats.values())
+    members = [_one_for_each_seed(runs) for runs in repeats.values()]
     settings = _differences([json.loads(text) for text in repeats])
     return [RunGroup(*parts) for parts in zip(_labels(settings, members), settings, members, strict=True)]
 
 
+def _one_for_each_seed(runs: list[Run]) -> list[Run]:
+    """The one that got furthest. A second would narrow the band without being a repeat."""
+
+    def progress(run: Run) -> tuple[int, int]:
+        steps = run.metrics_file.read_bytes().count(b"\n") if run.metrics_file.exists() else 0
+        return steps, len(run.evaluation_files())
+
+    by_seed: dict[int, Run] = {}
+    for run in sorted(runs, key=progress, reverse=True):
+        kept = by_seed.setdefault(flat_settings(run.record)["seed"], run)
+        if kept is not run:
+            say(f"Leaving out {run.path}, which has the settings and seed of {kept.path}.")
+    return [run for run in runs if run in by_seed.values()]
+
+
 def _settings(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in flat_settings(run.record).items() if key not in _NO_DIFFERENCE}
+    return {
+        key: value
+        for key, value in flat_settings(run.record).items()
+        if key != "seed" and not key.startswith(_NO_DIFFERENCE)
+    }
 
 
 def _differing_contents(runs: list[Run]) -> list[dict[str, str]]:

@@ -1,48 +1,27 @@
 """`opd sweep`: one run for each cell of a grid of settings."""
 
-import itertools
 import os
 import queue
-import re
 import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 from rich.table import Table
 
 from opd_jax.checkpoints.run import Run
-from opd_jax.checkpoints.scores import best_step, measure_of, read_results
-from opd_jax.config import Config, load_config
 from opd_jax.console import printable, say
-from opd_jax.errors import MeaninglessError, SharedError, UserError
+from opd_jax.errors import SharedError, UserError
 from opd_jax.files import location
-from opd_jax.fingerprints import checksum
 from opd_jax.parallel import hosts
-from opd_jax.training.checks import check_config
+from opd_jax.reports.curves import Point, make_charts
+from opd_jax.reports.groups import RunGroup
+from opd_jax.studies.cells import Cell, plan_cells
 from opd_jax.training.loop import train
-
-MAX_CELLS = 10_000
-
-
-@dataclass
-class Cell:
-    values: dict[str, str]
-    config: Config
-    run: Run
-    meaningless: str = ""  # why it was not run
-    failure: str = ""
-
-
-class Value(NamedTuple):
-    number: float
-    lower_bound: bool = False
 
 
 def sweep(
@@ -53,8 +32,7 @@ def sweep(
     gpus: Sequence[str] = (),
 ) -> list[Cell]:
     """Runs or resumes every cell. Each entry of `gpus`, such as "0" or "2,3", runs one cell at a time."""
-    overrides = dict(overrides or {})
-    cells = _plan(config, location(workdir), grid, overrides)
+    cells = plan_cells(config, location(workdir), grid, overrides or {})
     for cell in cells:
         if cell.meaningless:
             say(f"Not running {cell.run.path.name}: {cell.meaningless}")
@@ -72,7 +50,7 @@ def sweep(
     runnable = [cell for cell in runnable if not cell.failure]
 
     if gpus:
-        _run_side_by_side(runnable, config, overrides, gpus)
+        _run_side_by_side(runnable, config, gpus)
         return cells
     for number, cell in enumerate(runnable, 1):  # in this process, so that cells share compiled programs
         say(f"Cell {number} of {len(runnable)}: {cell.run.path.name}")
@@ -94,28 +72,7 @@ def _other_length(cell: Cell) -> str:
     return f"it holds a run of {steps} steps, not {cell.config.steps}. Choose another --workdir."
 
 
-def _plan(config: str | Path, folder: Path, grid: Mapping[str, Sequence[Any]], overrides: dict[str, Any]) -> list[Cell]:
-    if both := sorted(grid.keys() & overrides.keys()):
-        raise UserError(f"{both[0]} is both in the grid and set on its own. Keep one.")
-    if not 0 < np.prod([float(len(values)) for values in grid.values()]) <= MAX_CELLS:
-        raise UserError(f"A grid must have between 1 and {MAX_CELLS:,} cells.")
-    if Run(folder).config_file.exists():
-        raise UserError(f"{folder} holds a run or a model. Choose another --workdir for the sweep.")
-    cells = {}
-    for chosen in itertools.product(*grid.values()):
-        values = dict(zip(grid, map(str, chosen), strict=True))
-        name = ",".join(f"{key}={value}" for key, value in sorted(values.items()))
-        if len(name) > 200 or not re.fullmatch(r"[\w.,=+-]+", name):
-            name = re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[-190:] + "-" + checksum([name])
-        cells[name] = cell = Cell(values, load_config(config, overrides | values), Run(folder / name))
-        try:
-            check_config(cell.config)
-        except MeaninglessError as error:
-            cell.meaningless = str(error)
-    return list(cells.values())
-
-
-def _run_side_by_side(cells: list[Cell], config: str | Path, overrides: dict[str, Any], gpus: Sequence[str]) -> None:
+def _run_side_by_side(cells: list[Cell], config: str | Path, gpus: Sequence[str]) -> None:
     free: queue.SimpleQueue[str] = queue.SimpleQueue()
     for devices in gpus:
         free.put(devices)
@@ -124,7 +81,7 @@ def _run_side_by_side(cells: list[Cell], config: str | Path, overrides: dict[str
         devices = free.get()
         say(f"Starting {cell.run.path.name} on GPU {devices}")
         command = [sys.executable, "-m", "opd_jax", "train", f"--config={config}", f"--workdir={cell.run.path}"]
-        command += [f"--config.{key}={value}" for key, value in (overrides | cell.values).items()]
+        command += [f"--config.{key}={value}" for key, value in cell.overrides.items()]
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": devices}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
         if result.returncode:
@@ -141,34 +98,34 @@ def _run_side_by_side(cells: list[Cell], config: str | Path, overrides: dict[str
 
 def results_table(cells: list[Cell]) -> Table:
     """Final values of the finished cells, and each task's best, as mean and standard deviation over seeds."""
-    groups: dict[tuple[str, ...], list[dict[str, Value]]] = defaultdict(list)
+    groups: dict[tuple[str, ...], list[Run]] = defaultdict(list)
     keys = [key for key in cells[0].values if key != "seed"]
     for cell in cells:
         if not cell.meaningless and not cell.failure:
-            groups[tuple(cell.values[key] for key in keys)].append(_final_values(cell.run))
-    names = list(dict.fromkeys(name for runs in groups.values() for run in runs for name in run))
+            groups[tuple(cell.values[key] for key in keys)].append(cell.run)
+    rows = {values: _row(runs) for values, runs in groups.items()}
+    names = list(dict.fromkeys(name for row in rows.values() for name in row))
     table = Table(*map(printable, (*keys, "runs", *names)))
-    for values, runs in groups.items():
-        spreads = [_spread([run[name] for run in runs if name in run]) for name in names]
-        table.add_row(*map(printable, values), str(len(runs)), *spreads)
+    for values, row in rows.items():
+        spreads = [_spread(row[name]) if name in row else "" for name in names]
+        table.add_row(*map(printable, values), str(len(groups[values])), *spreads)
     return table
 
 
-def _final_values(run: Run) -> dict[str, Value]:
-    last, record = run.metrics()[-1], run.record
+def _row(runs: list[Run]) -> dict[str, Point]:
+    """From the report's own curves, so that the two agree."""
+    charts = {chart.measure.name: chart for chart in make_charts([RunGroup("", {}, runs)])}
+    record, row = runs[0].record, {}
     names = ("reverse_kl", "reward", "loss", "completion_length", *record.get("loss_metrics", ()))
-    values = {name: Value(last[name]) for name in names if last.get(name) is not None}
-    for label in record.get("evaluations", ()):  # not those of an earlier grader or setting
-        results, task = read_results(run, label), label.rpartition("-")[0]
-        best = best_step(results, range(1, last["step"] + 1))
-        for name, step in {f"eval {task}": last["step"], f"best {task}": best}.items():
-            if step in results:
-                values[name] = Value(results[step][measure_of(results[step])], results[step].get("lower_bound", False))
-    return values
+    tasks = {f"eval/{label}": label.rpartition("-")[0] for label in record.get("evaluations", ())}  # not earlier ones
+    for name in filter(charts.__contains__, (*names, *tasks)):
+        (curve,) = charts[name].curves
+        if curve[-1].step == runs[0].last_step:
+            row[f"eval {tasks[name]}" if name in tasks else name] = curve[-1]
+        if name in tasks:
+            row[f"best {tasks[name]}"] = charts[name].best(curve)
+    return row
 
 
-def _spread(values: list[Value]) -> str:
-    if not values:
-        return ""
-    numbers, bound = [value.number for value in values], "≥" * any(value.lower_bound for value in values)
-    return f"{bound}{np.mean(numbers):.4g}" + (f" ± {np.std(numbers, ddof=1):.2g}" if len(values) > 1 else "")
+def _spread(point: Point) -> str:
+    return f"{'≥' * point.lower_bound}{point.mean:.4g}" + (f" ± {point.deviation:.2g}" if point.runs > 1 else "")
