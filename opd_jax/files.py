@@ -1,9 +1,11 @@
 """Local and gs:// paths, and writing to them without losing anything."""
 
+import errno
 import json
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,6 +48,17 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The error of a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def _staged(path: Path) -> Iterator[Path]:
     """A local file that takes the place of `path` if all goes well."""
     if is_remote(path):
@@ -54,10 +67,11 @@ def _staged(path: Path) -> Iterator[Path]:
             copy_file(Path(folder, path.name), path)
         return
     make_folder(path.parent)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # two writers at once must not share it
     try:
-        yield partial
-        partial.replace(path)
+        with writing(path):
+            yield partial
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -70,7 +84,7 @@ def append(path: Path, text: str, keep: int | None = None) -> None:
                 copy_file(path, local)
             append(local, text, keep)
         return
-    with path.open("ab") as file:
+    with writing(path), path.open("ab") as file:
         if keep is not None:
             file.truncate(keep)
         file.write(text.encode(errors="backslashreplace"))
@@ -140,5 +154,5 @@ def model_files(model: str | Path) -> list[Path]:
     """What makes a folder a model or a run. Results may go beside these, but not in their place."""
     folder = location(model) if location(model).exists() else location(str(model).rpartition("@")[0] or model)
     patterns = ["*config.json", "token*.json", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja", "*.safetensors*"]
-    patterns += ["metrics.jsonl", "checkpoints"]
+    patterns += ["tokenizer.model", "metrics.jsonl", "checkpoints"]
     return [file for file in folder.iterdir() if any(map(file.match, patterns))] if folder.is_dir() else []

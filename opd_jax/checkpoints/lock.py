@@ -1,11 +1,11 @@
-"""Keeps a second launch out of a live run, without letting a dead run block its own restart."""
+"""Keeps a second launch out of a live run or output file, without letting a dead one block its own restart."""
 
 import itertools
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -18,14 +18,29 @@ BEAT_SECONDS = 5.0
 _BEATS_MISSED = 4
 
 
+def locked(run: Path) -> AbstractContextManager[None]:
+    return _holding(run / ".lock", f"Another process is training in {run}. Stop it, or choose another --workdir.")
+
+
 @contextmanager
-def locked(run: Path) -> Iterator[None]:
-    make_folder(run)
+def locked_output(file: Path) -> Iterator[None]:
+    lock = file.resolve().with_name(f".{file.resolve().name}.lock")
+    with _holding(lock, f"Another process is writing {file}. Wait for it, or choose another --out."):
+        try:
+            yield
+        finally:
+            if not is_remote(lock):  # a lease removes itself
+                lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def _holding(lock: Path, refusal: str) -> Iterator[None]:
+    make_folder(lock.parent)
     try:
-        with _lease(run / ".lock") if is_remote(run) else filelock.FileLock(run / ".lock", blocking=False):
+        with _lease(lock) if is_remote(lock) else filelock.FileLock(lock, blocking=False):
             yield
     except filelock.Timeout as error:
-        raise UserError(f"Another process is training in {run}. Stop it, or choose another --workdir.") from error
+        raise UserError(refusal) from error
 
 
 @contextmanager
@@ -44,7 +59,7 @@ def _lease(path: Path) -> Iterator[None]:
                 path.write_text(f"{owner} {count}")
 
     if seen := holder():
-        say(f"Waiting {_BEATS_MISSED * BEAT_SECONDS:.0f} seconds to see whether this run is still live.")
+        say(f"Waiting {_BEATS_MISSED * BEAT_SECONDS:.0f} seconds to see whether the holder of {path} is still live.")
         time.sleep(_BEATS_MISSED * BEAT_SECONDS)
         if holder() not in (seen, ""):
             raise filelock.Timeout(str(path))

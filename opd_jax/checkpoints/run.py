@@ -53,6 +53,7 @@ class Run:
 
     def check_room(self, steps: int) -> None:
         """Refuses a folder in which training up to `steps` would cost the user anything."""
+        store.check_path(self.path)
         if not self.exists:
             ours = (self.config_file, self.metrics_file, *(self.path / name for name in ("samples", "checkpoints")))
             if self.path.is_file() or any(path.exists() for path in ours):

@@ -1,6 +1,8 @@
 """Orbax checkpoints: RUN/checkpoints/STEP/ holds `weights`, `optimizer`, `metadata` and perhaps `teacher`."""
 
 import json
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +12,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from opd_jax.checkpoints.integrity import checksums, not_finite
+from opd_jax.checkpoints.writer import Items, LiteralPath, background_writer
 from opd_jax.console import say
 from opd_jax.errors import DivergedError, Interrupted, SharedError, UserError
 from opd_jax.files import read_json, remove_folder
@@ -20,11 +23,17 @@ from opd_jax.parallel import hosts
 FORMAT_VERSION = 2
 _ORBAX_MARK, _ORBAX_TEMPORARY = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
 _BYTES_AT_ONCE = 1 << 31  # on a device, of arrays that are read in one dtype and kept in another
-_WRITE_SECONDS = 6 * 3600  # Orbax's deadline covers a whole background write
 
 
-def _orbax_path(path: Path) -> str:
-    return str(path.resolve())
+def check_path(path: Path) -> None:
+    """TensorStore, which holds Orbax's arrays, takes a backslash for a slash and keeps `.__lock` for itself."""
+    if found := re.search(r"\\|\.__lock(?=/|$)", str(path.resolve())):
+        raise UserError(f"Orbax cannot keep checkpoints under {path.resolve()}. Choose a path without {found[0]}")
+
+
+def _orbax_path(path: Path) -> Any:
+    check_path(path)
+    return LiteralPath(str(path.resolve()))
 
 
 def _folders(run: Path) -> list[Path]:
@@ -125,6 +134,7 @@ def released(arrays: Any) -> Any:
 def restore(run: Path, step: int, item: str, targets: Any) -> Any:
     """Reads `item` into the dtypes and shardings of `targets`, whatever mesh wrote it."""
     metadata = read_metadata(run, step)
+    _complete_index(run / "checkpoints" / str(step) / item)
     if metadata["format_version"] == 1:  # it has no checksums
         return _read(run, step, item, targets)
     arrays: Weights = {}
@@ -137,6 +147,17 @@ def restore(run: Path, step: int, item: str, targets: Any) -> Any:
                 raise _damaged(run, step, f"{name} in {item}")
         arrays |= {name: array.astype(targets[name].dtype) for name, array in found.items()}
     return arrays
+
+
+def _complete_index(item: Path) -> None:
+    """Under a path with brackets, earlier releases wrote each host's arrays but not the index over them."""
+
+    def complete() -> None:
+        if (item / "ocdbt.process_0").exists() and not (item / "manifest.ocdbt").exists():
+            with _reading(item.parent):
+                ocp.PyTreeCheckpointHandler().finalize(_orbax_path(item))
+
+    hosts.on_leader(complete)
 
 
 def _a_few_at_a_time(targets: WeightShapes) -> Iterator[list[str]]:
@@ -153,13 +174,20 @@ def _a_few_at_a_time(targets: WeightShapes) -> Iterator[list[str]]:
 
 def _read(run: Path, step: int, item: str, targets: Any) -> Any:
     placing = ocp.checkpoint_utils.construct_restore_args(targets)
+    folder = run / "checkpoints" / str(step)
+    with _reading(folder), ocp.PyTreeCheckpointer() as reader:
+        arguments = ocp.args.PyTreeRestore(targets, placing, partial_restore=True)
+        return reader.restore(_orbax_path(folder / item), args=arguments)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        with ocp.PyTreeCheckpointer() as reader:
-            arguments = ocp.args.PyTreeRestore(targets, placing, partial_restore=True)
-            return reader.restore(_orbax_path(run / "checkpoints" / str(step) / item), args=arguments)
+        yield
     except Exception as error:  # Orbax passes on whatever its storage layer raises, some as bare Exceptions
         raise UserError(
-            f"Cannot read checkpoint {step} of {run}. If it is damaged, move it away. {error!s:.300}"
+            f"Cannot read checkpoint {folder.name} of {folder.parent.parent}. If it is damaged, move it away. "
+            f"{error!s:.300}"
         ) from error
 
 
@@ -169,11 +197,10 @@ class Saver:
     def __init__(self, run: Path, tidy: Callable[[], None] = lambda: None):
         """The leader calls `tidy` whenever no write is under way."""
         self.run, self.tidy = run, tidy
-        options = ocp.options.AsyncOptions(timeout_secs=_WRITE_SECONDS)
-        self.writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        self.writer = background_writer()
 
     def save(self, step: int, items: dict[str, Weights], metadata: dict[str, Any]) -> None:
-        self._finish()
+        self.wait()
         if names := not_finite(items["weights"]):
             raise DivergedError(f"After step {step}, {names[0]} is not finite. Lower optimizer.learning_rate.")
         sums = {item: checksums(arrays) for item, arrays in items.items()}
@@ -182,7 +209,7 @@ class Saver:
         described = ocp.args.JsonSave(metadata | {"checksum": _checksum_of(metadata)})
         with self._reporting():
             folder = _orbax_path(self.run / "checkpoints" / str(step))
-            self.writer.save(folder, args=ocp.args.Composite(**arguments, metadata=described))
+            self.writer.save(folder, args=Items(**arguments, metadata=described))
 
     def check(self) -> None:
         """Raises if a save has failed."""
@@ -194,10 +221,11 @@ class Saver:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None or all_hosts_can_go_on(error):
-            self._finish()
+            self.wait()
             self.writer.close()
 
-    def _finish(self) -> None:
+    def wait(self) -> None:
+        """Until the last checkpoint is whole."""
         with self._reporting():
             self.writer.wait_until_finished()
         hosts.on_leader(self.tidy)
@@ -206,12 +234,19 @@ class Saver:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # as in `_read`
-            cause = "It took too long." if isinstance(error, TimeoutError) else "Is the disk full?"
+        except Exception as error:  # as in `_reading`
+            step = max(saved_steps(self.run), default=0)
+            outlook = f"resumes after step {step}" if step else "starts again, since no step has been saved"
             raise CannotSaveError(
-                f"Cannot write a checkpoint in {self.run}. {cause} The earlier checkpoints are intact, "
-                f"and the same command resumes from them. {error!s:.300}"
+                f"Cannot write a checkpoint in {self.run}: {_cause(error)}. The same command {outlook}."
             ) from error
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore's messages are long, and give the system's error as a number."""
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
+    return "it took too long" if isinstance(error, TimeoutError) else f"{error!s:.300}"
 
 
 class CannotSaveError(UserError):

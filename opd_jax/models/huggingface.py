@@ -169,7 +169,14 @@ def _fetcher(everywhere: NamedSharding) -> Callable[[jax.Array, int | None], jax
 
 
 def write_adapter(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
-    save_file(dict(tensors), folder / ADAPTER_FILE, metadata={"format": "pt"})
+    _save(dict(tensors), folder / ADAPTER_FILE)
+
+
+def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"Cannot write the weights in {file.parent}: {error}") from error
 
 
 def write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
@@ -184,7 +191,7 @@ def write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> No
     shards = []
     for number, items in itertools.groupby(tensors, shard_of):
         shard = dict(items)
-        save_file(shard, folder / f"{number}.part", metadata={"format": "pt"})
+        _save(shard, folder / f"{number}.part")
         shards.append((folder / f"{number}.part", list(shard)))
         del shard
     files: dict[str, str] = {}

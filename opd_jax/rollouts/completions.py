@@ -5,12 +5,14 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from opd_jax.checkpoints.compatibility import common_chat
+from opd_jax.checkpoints.lock import locked_output
 from opd_jax.checkpoints.usage import as_trained, check_environment
 from opd_jax.config import ChatFormat, Inference, Source
 from opd_jax.console import say
@@ -57,7 +59,13 @@ def sample_to_file(model: str | Path, data: Data, out: str | Path, overwrite: bo
     path = output_file(out, overwrite=True)
     if isinstance(data, str | Path) and location(data).resolve() == path.resolve():
         raise UserError(f"{path} is the input. Choose another --out.")
-    completions = Completions(model, data, Inference.read(options))
+    with ExitStack() as stack:
+        hosts.on_leader(lambda: stack.enter_context(locked_output(path)))
+        _write_missing(Completions(model, data, Inference.read(options)), path, overwrite)
+    return path
+
+
+def _write_missing(completions: "Completions", path: Path, overwrite: bool) -> None:
     done, size = hosts.on_leader(lambda: completions.written_to(path) if path.exists() and not overwrite else (0, 0))
     if done:
         say(f"{path} already has {done} of the {completions.generator.count} rows.")
@@ -66,7 +74,6 @@ def sample_to_file(model: str | Path, data: Data, out: str | Path, overwrite: bo
         for rows in completions.rows(done):
             hosts.on_leader(functools.partial(writer.add, rows))
         hosts.on_leader(writer.flush)
-    return path
 
 
 class _Writer:

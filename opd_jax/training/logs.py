@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
-from tensorboardX import SummaryWriter
 
 from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.scores import measure_of
@@ -23,6 +22,7 @@ from opd_jax.files import copy_file, is_remote, make_folder, write_json
 from opd_jax.fingerprints import checksum
 from opd_jax.parallel import hosts
 from opd_jax.parallel.mesh import describe_mesh
+from opd_jax.training.board import Board
 from opd_jax.training.setup import Setup
 
 _SHOWN_ANSWERS = 4
@@ -70,9 +70,7 @@ class Logs:
         events = run.path / "tensorboard"
         self.staging = Path(stack.enter_context(TemporaryDirectory())) if is_remote(events) else None
         stack.callback(self.upload)
-        # tensorboardX would take a relative path that begins with "s3" or "gs" for a bucket.
-        board = SummaryWriter(str((self.staging or events).resolve()), purge_step=start + 1 if start else 0)
-        self.board = stack.enter_context(board)
+        self.board = stack.enter_context(closing(Board(self.staging or events, start)))
         self.wandb = None
         if config.logging.wandb_project:
             import wandb
@@ -133,7 +131,6 @@ class Logs:
             copy_file(file, self.run.path / "tensorboard" / file.name)
 
     def _scalars(self, step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self.board.add_scalar(name, value, step)
+        self.board.add(step, values)
         if self.wandb:
             self.wandb.log(values, step=step)

@@ -117,6 +117,7 @@ class Loop:
         self.saver.save(self.done, self.state.items, metadata)
         self.saved, self.saved_at = self.done, time.monotonic()
         if self.done == self.config.steps:
+            self.saver.wait()
             hosts.on_leader(lambda: retention.mark(self.run.path, self.done, "finished", "A command finished here."))
         if self.logs:
             self.logs.upload()
@@ -125,9 +126,10 @@ class Loop:
         with suppress(DivergedError):  # such weights are not worth keeping
             if self.done > self.saved:
                 self._save()
+            self.saver.wait()
             if self.done:
-                say(f"Stopping after step {self.done}. The same command resumes from there.")
                 hosts.on_leader(lambda: retention.mark(self.run.path, self.done, "needed", "A command stopped here."))
+                say(f"Stopping after step {self.done}. The same command resumes from there.")
 
     def _thin_out(self) -> None:
         best = self.progress.best(store.saved_steps(self.run.path))
