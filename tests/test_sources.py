@@ -160,8 +160,8 @@ def test_a_half_written_cache_is_built_again(tmp_path, chat, monkeypatch, name):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     path = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "a"}])
     opened(path, chat, share=1)
-    (file,) = cache_folder().rglob(name)
-    file.write_bytes(file.read_bytes()[:5])
+    for file in cache_folder().rglob(name):
+        file.write_bytes(file.read_bytes()[:5])
     assert opened(path, chat, share=1).messages(0) == tiny.conversation("a")
 
 

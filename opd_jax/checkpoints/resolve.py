@@ -16,6 +16,7 @@ import huggingface_hub
 import jax
 from upath import UPath
 
+from opd_jax.caches import pruned_cache
 from opd_jax.checkpoints import store
 from opd_jax.checkpoints.integrity import not_finite
 from opd_jax.checkpoints.run import Run
@@ -25,7 +26,7 @@ from opd_jax.checkpoints.usage import usage_in_format_1
 from opd_jax.console import console
 from opd_jax.data.tokenization import TEMPLATE_FILE, TOKENIZER_FILES, Tokenization
 from opd_jax.errors import DivergedError, UserError
-from opd_jax.files import cache_folder, copy_file, is_remote, location, read_json
+from opd_jax.files import copy_file, is_remote, location, read_json
 from opd_jax.fingerprints import checksum
 from opd_jax.models.architecture import Architecture, Lora, fp8_block, normalise_config, read_architecture
 from opd_jax.models.huggingface import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, Tensors
@@ -186,7 +187,7 @@ def _from_bucket(path: Path, chain: tuple[str, ...]) -> StoredModel:
         raise UserError("there is no such folder.")
     files = {file.name: file.stat().as_info() for file in path.iterdir() if file.is_file()}  # type: ignore[attr-defined]
     contents = sorted((name, info["size"], info.get("crc32c") or info["mtime"]) for name, info in files.items())
-    folder = cache_folder() / "models" / hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
+    folder = pruned_cache("models") / hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
 
     with filelock.FileLock(folder / ".lock"):

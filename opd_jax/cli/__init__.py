@@ -8,10 +8,11 @@ import traceback
 from collections.abc import Sequence
 
 import opd_jax
+from opd_jax.caches import pruned_cache
 from opd_jax.cli.flags import split_overrides, workdir
 from opd_jax.console import console, say
 from opd_jax.errors import Interrupted, UserError
-from opd_jax.files import cache_folder, location
+from opd_jax.files import location
 
 COMMANDS = ("train", "sample", "score", "eval", "export", "sweep", "report", "plan")
 
@@ -57,7 +58,7 @@ def _keep_compiled_programs(arguments: argparse.Namespace) -> None:
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     if not jax.distributed.is_initialized():
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(pruned_cache("compiled")))
     elif "workdir" in arguments and "config" in arguments:
         jax.config.update("jax_compilation_cache_dir", str(location(workdir(arguments)) / "compiled"))
 

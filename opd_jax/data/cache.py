@@ -6,8 +6,8 @@ import decimal
 import hashlib
 import json
 import os
-import shutil
 import weakref
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,11 +17,12 @@ import pyarrow
 import pyarrow.ipc
 from filelock import FileLock
 
+from opd_jax.caches import pruned_cache
 from opd_jax.data.rows import Row
 from opd_jax.errors import UserError
 from opd_jax.files import cache_folder, location
 
-FORMAT = 2  # raise it whenever the same data and settings would be read, checked or stored differently
+FORMAT = 3  # raise it whenever the same data and settings would be read, checked or stored differently
 Summary = dict[str, Any]
 _ARROW_VALUE = "\0arrow"
 _ARROW_TYPES = (bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
@@ -31,7 +32,7 @@ class Records:
     """Strings of bytes by index, from any thread. They stay readable even if their files are deleted."""
 
     def __init__(self, folder: Path):
-        self.offsets = np.memmap(folder / "offsets", "<i8", "r")
+        self.folder, self.offsets = folder, np.memmap(folder / "offsets", "<i8", "r")
         self.file = os.open(folder / "records", os.O_RDONLY)
         weakref.finalize(self, os.close, self.file)
 
@@ -40,65 +41,84 @@ class Records:
 
     def __getitem__(self, index: int) -> bytes:
         start, end = self.offsets[index : index + 2].tolist()
-        return os.pread(self.file, end - start, start)  # mapped pages would count as this process's memory
+        is_inside = 0 <= start <= end <= os.fstat(self.file).st_size
+        stored = os.pread(self.file, end - start, start) if is_inside else b""  # a mapping would count as our memory
+        if stored[-4:] != _seal(stored[:-4], start):
+            raise UserError(f"The copy of the data in {self.folder} has been damaged. The same command makes it anew.")
+        return stored[:-4]
 
 
 class Writer:
     def __init__(self, records: BinaryIO, offsets: BinaryIO):
         self.records, self.offsets = records, offsets
-        self.add(b"")
+        self.offsets.write(bytes(8))
 
     def add(self, record: bytes) -> None:
-        self.records.write(record)
+        self.records.write(record + _seal(record, self.records.tell()))
         self.offsets.write(self.records.tell().to_bytes(8, "little"))
+
+
+def _seal(record: bytes, start: int) -> bytes:
+    """A checksum of the record and of its place."""
+    return zlib.crc32(record, (start + 1) % 2**32).to_bytes(4, "little")
 
 
 def cached(name: str, version: Any, settings: Any, build: Callable[[Writer], Summary]) -> tuple[Records, Summary]:
     """What `build` writes and returns for this version of the data `name`. One process builds; others wait for it."""
-    home = cache_folder() / "data" / _digest(str(location(name).absolute()))
-    folder = home / _digest([FORMAT, settings])
+    path = location(name)
+    folder = cache_folder() / "data" / _digest([FORMAT, str(path.resolve()) if path.exists() else name, settings])
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            summary = _finished_summary(folder, _digest(version))
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            summary = _intact_summary(folder, version)
             if summary is None:
-                summary = _build(folder, _digest(version), build)
+                summary = _build(folder, version, build)
+            (folder / "summary.json").touch()  # marks it as used
             return Records(folder), summary
     except OSError as error:
-        raise UserError(f"Cannot copy {name} to {home}: {error}. XDG_CACHE_HOME says where the cache is.") from error
+        raise UserError(f"Cannot copy {name} to {folder}: {error}. XDG_CACHE_HOME says where the cache is.") from error
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _state(folder: Path, version: str) -> list[Any]:
-    return [version, *((folder / name).stat().st_size for name in ("records", "offsets"))]
+def _checksum(folder: Path, summary: Summary) -> int:
+    total = zlib.crc32(json.dumps(summary).encode())
+    for name in ("records", "offsets"):
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 20):
+                total = zlib.crc32(block, total)
+    return total
 
 
-def _finished_summary(folder: Path, version: str) -> Summary | None:
+def _intact_summary(folder: Path, version: Any) -> Summary | None:
     try:
         saved = json.loads((folder / "summary.json").read_bytes())
-        return saved["summary"] if saved["state"] == _state(folder, version) else None
-    except (FileNotFoundError, ValueError):
+        intact = saved["version"] == _digest(version) and saved["checksum"] == _checksum(folder, saved["summary"])
+        return saved["summary"] if intact else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
 
-def _build(folder: Path, version: str, build: Callable[[Writer], Summary]) -> Summary:
+def _build(folder: Path, version: Any, build: Callable[[Writer], Summary]) -> Summary:
     """The summary is written last, so a build that was killed is never taken for whole."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    _clear(folder)
     try:
         with (folder / "records").open("xb") as records, (folder / "offsets").open("xb") as offsets:
+            pruned_cache("data")
             summary = build(Writer(records, offsets))
-            for file in (records, offsets):
-                file.flush()
-                os.fsync(file.fileno())
     except BaseException:
-        shutil.rmtree(folder)
+        _clear(folder)
         raise
-    (folder / "summary.json").write_text(json.dumps({"state": _state(folder, version), "summary": summary}))
+    saved = {"version": _digest(version), "checksum": _checksum(folder, summary), "summary": summary}
+    (folder / "summary.json").write_text(json.dumps(saved))
     return summary
+
+
+def _clear(folder: Path) -> None:
+    for name in ("summary.json", "records", "offsets"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def pack_row(row: Row) -> bytes:

@@ -25,6 +25,7 @@ from opd_jax.data.conversations import (
     without_blanks,
 )
 from opd_jax.data.messages import Message, is_trained
+from opd_jax.data.oversize import PIECE, shortened, surely_over, turns_within
 from opd_jax.data.rows import Row
 from opd_jax.data.transcripts import recorded_episode
 from opd_jax.errors import UserError
@@ -33,6 +34,7 @@ from opd_jax.fingerprints import checksum
 # How much is tokenised at the start, to learn typical and greatest lengths and how many rows are cut.
 PROBED_ROWS = 512
 _PROBED_BYTES = 1 << 23
+_OF_THE_LAST_REPLY = ("finished", "sampler_id")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Reader:
     settings: Source
     teacher: Teacher
     chat: Chat
-    max_tokens: int
+    context: int
     imitates: bool = False  # whether the rows' own replies are trained on
     reference: Callable[[Row, str], Any] | None = None  # a grader's
     grader_name: str = ""
@@ -51,9 +53,13 @@ class Reader:
     teacher_chat: Chat | None = None  # if the teacher has another tokenizer
 
     @property
+    def max_tokens(self) -> int:
+        return min(self.settings.max_tokens, self.context)
+
+    @property
     def identity(self) -> list[Any]:
         """All that decides the result of a scan, apart from the rows."""
-        settings = self.settings.model_dump(include=set(Source.model_fields))
+        settings = self.settings.model_dump(include=set(Source.model_fields) - {"path"})
         briefing = [self.teacher.system_prompt, self.teacher.context_column]
         briefing += [self.teacher_chat.identity] if self.teacher_chat else []
         grading = [bool(self.reference), self.grader_name]
@@ -71,14 +77,26 @@ class Reader:
     def read(self, row: Row, completed: bool) -> Conversation:
         return to_conversation(row, self.settings, completed, self.hidden)
 
-    def whole_episodes(self, row: Row) -> list[Episode]:
-        item = self.read(row, self.imitates)
-        briefed = for_teacher(self.teacher, item.row, item.messages)
+    def within_reach(self, item: Conversation) -> tuple[Conversation, list[Message]]:
+        """Without most of what lies beyond `max_tokens`: the conversation, and its messages as the teacher has them."""
+        messages = turns_within(item.messages, self.chat, self.max_tokens)
+        if len(messages) < len(item.messages):  # how the last reply ended is not true of an earlier one
+            values = {key: value for key, value in item.row.values.items() if key.lower() not in _OF_THE_LAST_REPLY}
+            item = Conversation(messages, item.row._replace(values=values))
+        briefed = for_teacher(self.teacher, item.row, messages)
+        ours = shortened(messages, self.chat, self.max_tokens)
+        theirs = ours if briefed is messages else shortened(briefed, self.teacher_chat or self.chat, self.max_tokens)
+        return item._replace(messages=ours), theirs
+
+    def uncut_episodes(self, row: Row) -> list[Episode]:
+        """Exact up to `max_tokens`, and longer than that wherever the row is."""
+        whole = self.read(row, self.imitates)
+        item, briefed = self.within_reach(whole)
         if self.teacher_chat:  # each turn alone, since what lies between turns differs too
             turns = self.chat.turns(item.messages, item.finished, item.sampled)
             pairs = zip(turns, self.teacher_chat.turns(briefed, item.finished, item.sampled), strict=True)
             return [replace(ours, teacher_prompt=their.prompt) for ours, their in pairs if len(ours.completion)]
-        if briefed is item.messages and (recorded := recorded_episode(item, self.chat)):
+        if briefed is item.messages and (recorded := recorded_episode(whole, self.chat)):
             return [recorded]
         episodes = self.chat.episodes(item.messages, item.finished, item.sampled)
         if briefed is item.messages:
@@ -95,7 +113,7 @@ def sampling_flops_of(row: Row) -> int:
 
 
 class Scan:
-    """Refuses bad rows, drops and counts useless ones, and stores the rest."""
+    """Refuses bad rows, and counts useless ones. Its one record holds the numbers of the rows that it drops."""
 
     def __init__(self, reader: Reader, writer: Writer):
         self.reader, self.writer, self.chat = reader, writer, reader.chat
@@ -103,6 +121,7 @@ class Scan:
         self.markup = len(self.chat.render([{"role": "user", "content": ""}]).encode())
         self.counts = Counter({"rows": 0, "long prompts dropped": 0})
         self.prompt_sizes, self.row_sizes = array("q"), array("q")
+        self.kept = bytearray()  # for each row of the source, whether it is
         self.sampling_flops = 0
         self.forms: set[int] = set()
         self.reply_columns: dict[bool, str] = {}
@@ -116,6 +135,7 @@ class Scan:
                 limit = self.prompt_limit
                 raise UserError(f"Every prompt of {path} has over {limit} tokens. Raise data.max_prompt_tokens.")
             raise UserError(f"Every reply of {path} has the weight 0, so there is nothing to train on.")
+        self.writer.add(np.flatnonzero(np.frombuffer(self.kept, np.uint8) == 0).astype("<i8").tobytes())
         return {
             "checksum": total,
             "counts": dict(self.counts) | (self._count_cut() if self.reader.imitates else {}),
@@ -124,12 +144,17 @@ class Scan:
             "longest_rows": _largest(self.row_sizes),
         }
 
+    def _rows(self) -> Iterator[Row]:
+        for row in source_rows(self.reader.settings):
+            self.kept.append(False)
+            yield row
+
     def _kept_rows(self) -> Iterator[tuple[list[Message], dict[str, Any]]]:
-        """Stores each, and yields all of it that training depends on."""
+        """Yields all of each that training depends on."""
         reader = self.reader
         used = ("finished", "sampling_flops", "sampler_id", reader.teacher.context_column.lower())
         read = functools.partial(reader.read, completed=reader.imitates)
-        for row, item in without_blanks(source_rows(reader.settings), read, reader.settings.path, self.counts):
+        for row, item in without_blanks(self._rows(), read, reader.settings.path, self.counts):
             self._check_reply_column(item)
             prompt = reader.read(row, completed=False).prompt if len(item.messages) > 2 else item.prompt
             messages = item.messages if reader.imitates else prompt
@@ -138,8 +163,9 @@ class Scan:
                 values["reference"] = reader.reference(row, reader.settings.answer_column)
             briefed = for_teacher(reader.teacher, item.row, messages)
             try:
-                self._check_template(item, prompt, briefed)
                 is_long = self._may_exceed(prompt, self.prompt_limit) and self._is_long(prompt)
+                if not is_long:
+                    self._check_template(item, prompt, briefed)
             except UserError as error:
                 raise UserError(f"{row.where}: {error}") from error
             if is_long:
@@ -165,8 +191,10 @@ class Scan:
         if form in self.forms and _is_plain(briefed):
             return
         self.forms.add(form)
-        self.chat.prompts([prompt, for_teacher(self.reader.teacher, item.row, prompt)])
+        theirs = for_teacher(self.reader.teacher, item.row, prompt)
+        self.chat.prompts([prompt, shortened(theirs, self.chat, self.reader.max_tokens)])
         if self.reader.imitates:
+            item, briefed = self.reader.within_reach(item)
             self.chat.check(briefed, item.finished, item.sampled)
 
     def _may_exceed(self, messages: Sequence[Message], tokens: int) -> bool:
@@ -174,22 +202,23 @@ class Scan:
         return not _is_plain(messages) or _bytes(messages) + self.markup * len(messages) > tokens
 
     def _is_long(self, prompt: list[Message]) -> bool:
+        if _bytes(prompt) > PIECE and surely_over(prompt, self.chat, self.prompt_limit):
+            return True
         return len(self.chat.prompts([prompt])[0]) > self.prompt_limit
 
     def _keep(self, row: Row, briefed: list[Message], briefed_prompt: list[Message]) -> None:
-        record = pack_row(row)
-        self.writer.add(record)
+        self.kept[-1] = True
         self.counts["rows"] += 1
         self.sampling_flops += sampling_flops_of(row)
         self.prompt_sizes.append(_bytes(briefed_prompt))
         self.row_sizes.append(_bytes(briefed))
         if self.reader.imitates and self._may_exceed(briefed, self.reader.max_tokens):
-            self.maybe_cut.add(record, self.row_sizes[-1])
+            self.maybe_cut.add(pack_row(row), self.row_sizes[-1])
 
     def _count_cut(self) -> dict[str, int]:
         records, cut = self.maybe_cut.records(), 0
         for record in records:
-            episodes = self.reader.whole_episodes(unpack_row(record))
+            episodes = self.reader.uncut_episodes(unpack_row(record))
             cut += any(episode.columns >= self.reader.max_tokens for episode in episodes)
         if len(records) == self.maybe_cut.offered:
             return {"rows cut": cut}

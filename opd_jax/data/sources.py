@@ -8,15 +8,15 @@ import numpy as np
 
 from opd_jax.config import Source
 from opd_jax.data.batch import Episode, Ids
-from opd_jax.data.cache import cached, unpack_row
+from opd_jax.data.cache import Records, Summary, Writer, cached, pack_row, unpack_row
 from opd_jax.data.chat import Chat
-from opd_jax.data.conversations import (
-    for_teacher,
-)
+from opd_jax.data.conversations import for_teacher, source_rows
 from opd_jax.data.documents import count_skipped, read_window, text_files_of, write_windows
 from opd_jax.data.messages import Message
+from opd_jax.data.oversize import check_prompt
 from opd_jax.data.rows import Row, version_of_file, version_of_rows
 from opd_jax.data.scan import PROBED_ROWS, Reader, Scan, sampling_flops_of
+from opd_jax.errors import UserError
 from opd_jax.files import location
 
 
@@ -26,16 +26,19 @@ class Conversations:
     def __init__(self, reader: Reader):
         self.reader, path = reader, reader.settings.path
         version = version_of_rows(path, reader.settings.subset, reader.settings.split)
-        self.records, self.summary = cached(path, version, reader.identity, lambda writer: Scan(reader, writer).run())
+        scanned, self.summary = cached(path, version, reader.identity, lambda writer: Scan(reader, writer).run())
+        dropped = np.frombuffer(scanned[0], "<i8")
+        self._kept_before_dropped = dropped - np.arange(len(dropped))
+        self.records = _copy_of_rows(reader.settings, version)
         self.checksum: str = self.summary["checksum"]
         self.counts: dict[str, int] = self.summary["counts"]
         self.total_sampling_flops: int = self.summary["sampling_flops"]
 
     def __len__(self) -> int:
-        return len(self.records)
+        return self.counts["rows"]
 
     def row(self, index: int) -> Row:
-        return unpack_row(self.records[index])
+        return unpack_row(self.records[index + int(np.searchsorted(self._kept_before_dropped, index, "right"))])
 
     def messages(self, index: int) -> list[Message]:
         """What a rollout starts from."""
@@ -46,13 +49,15 @@ class Conversations:
         item = self.reader.read(self.row(index), completed=False)
         ours = item.prompt
         theirs = for_teacher(self.reader.teacher, item.row, ours)
+        if theirs is not ours:
+            check_prompt(item, theirs, self.reader.teacher_chat or self.reader.chat, self.reader.context)
         if self.reader.teacher_chat:
             return self.reader.chat.prompts([ours])[0], self.reader.teacher_chat.prompts([theirs])[0]
         ids = self.reader.chat.prompts([ours] if ours is theirs else [ours, theirs])
         return ids[0], ids[-1]
 
     def episodes(self, index: int) -> list[Episode]:
-        whole = self.reader.whole_episodes(self.row(index))
+        whole = self.reader.uncut_episodes(self.row(index))
         cut = [_cut(episode, self.reader.max_tokens) for episode in whole]
         return [episode for episode in cut if episode.trained_tokens]
 
@@ -85,6 +90,20 @@ class Conversations:
         indices = np.random.default_rng(0).permutation(len(self))[: 8 * PROBED_ROWS]
         tokens = sum(episode.trained_tokens for index in indices for episode in self.episodes(index))
         return max(1, tokens / len(indices))
+
+
+def _copy_of_rows(source: Source, version: list[Any]) -> Records:
+    """One serves every prompt, template and limit."""
+
+    def copy(writer: Writer) -> Summary:
+        for row in source_rows(source):
+            writer.add(pack_row(row))
+        if version_of_rows(source.path, source.subset, source.split) != version:
+            raise UserError(f"{source.path} changed while it was being read. Start again once it is complete.")
+        return {}
+
+    reading = source.model_dump(include={"subset", "split", "column", "text_column", "max_rows"})
+    return cached(source.path, version, ["rows", reading], copy)[0]
 
 
 def _cut(episode: Episode, max_tokens: int) -> Episode:

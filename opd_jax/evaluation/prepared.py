@@ -8,6 +8,7 @@ from opd_jax.checkpoints.stored import StoredModel
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, Message, for_teacher
+from opd_jax.data.oversize import check_prompt
 from opd_jax.errors import UserError
 from opd_jax.evaluation.tasks import Task
 from opd_jax.fingerprints import checksum
@@ -42,6 +43,8 @@ class PreparedTask:
         if teacher:
             if agent:
                 teacher.refuse_if_aligned("An environment", "its turns are written in the student's template")
+            for problem in task.problems:
+                check_prompt(problem, self._teacher_messages(problem), teacher.chat, teacher.context)
             teacher.check_room(self.generator.width + sampling.max_new_tokens)
         scorer = teacher and (teacher.identity, briefing.ema, checksum(map(self._teacher_messages, task.problems)))
         self.label = task.label(

@@ -19,6 +19,7 @@ from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, has_reply, to_conversation
 from opd_jax.data.hidden import hidden_columns
 from opd_jax.data.messages import Transcript, as_columns
+from opd_jax.data.oversize import check_prompt, shortened, too_long
 from opd_jax.data.transcripts import recorded_episode
 from opd_jax.errors import UserError
 from opd_jax.fingerprints import checksum
@@ -118,6 +119,9 @@ def _from_lists(prompt: list[int], completion: list[int], finished: bool, mask: 
 
 
 def _last_turn(item: Conversation, chat: Chat, context: int) -> Episode:
+    check_prompt(item, item.messages[:-1], chat, context)
+    if shortened(item.messages[-1], chat, context) != item.messages[-1]:
+        raise too_long(item, "reply", context)
     try:
         episode = recorded_episode(item, chat) or chat.turn(item.messages, item.finished, item.sampled)
         check_context(len(episode.prompt), len(episode.completion), context)

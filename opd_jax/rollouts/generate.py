@@ -15,6 +15,7 @@ from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation
 from opd_jax.data.messages import Message
+from opd_jax.data.oversize import check_prompt
 from opd_jax.models.model import Model
 from opd_jax.parallel.devices import divide_up
 from opd_jax.parallel.parts import my_part
@@ -52,6 +53,8 @@ class Generator:
         self.count = self.width = 0
         remaining = iter(conversations)
         while chunk := list(itertools.islice(remaining, 1024)):
+            for item in chunk:
+                check_prompt(item, item.prompt, chat, context)
             self.count += len(chunk) * self.samples
             self.width = max(self.width, *map(len, chat.prompts([item.prompt for item in chunk])))
         choice = settings.environment_choice

@@ -36,7 +36,7 @@ def _open(
         source,
         teacher,
         chat,
-        max_tokens=min(source.max_tokens, context),
+        context,
         imitates=share < 1,
         reference=grader.reference if grader else None,
         grader_name=grader.name if grader else "",
