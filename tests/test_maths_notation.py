@@ -78,6 +78,8 @@ seat | east
 \angle ABC | \angle ACB
 5\% | 5 \text{ cm}
 2(3) | 5
+5 \text{ red balls} | 5 \text{ blue balls}
+5 \text{ mW} | 5 \text{ MW}
 \$5\text{K} | 5
 2mg | 2
 """

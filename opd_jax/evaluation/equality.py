@@ -101,7 +101,7 @@ def _repeats(latex: str, value: Any) -> int:
 def _conclusion(stated: str) -> str:
     """The value that an equation gives its left side, unless it is yet to be solved, as 2x + 1 = 5 is."""
     *sides, value = stated.split("=")
-    if not sides or re.search(r"[,;<>]|\b(?:or|and)\b|\\[lgn]eq?\b", stated) or value.count("{") != value.count("}"):
+    if not sides or re.search(r"[,;<>]|!=|\b(?:or|and)\b|\\[lgn]eq?\b", stated) or value.count("{") != value.count("}"):
         return stated
     left = sides[-1]
     unsolved = re.fullmatch(r"[a-z\d\s+^{}-]+", left) and len(set(re.findall("[a-z]", left))) == 1

@@ -36,9 +36,11 @@ _KNOWN = {*SCALES, *_UNITS, *_NOUNS, *_RATES, *_POWERS_BEFORE, *_POWERS_AFTER, *
 
 
 def singular(word: str) -> str:
-    """In lower case too, except that one letter keeps its case: 5 m is a length, and 5 M is not."""
-    word = word if len(word) == 1 else word.lower()
-    return word if word in _KNOWN or word in _CHANGE_THE_VALUE else word.removesuffix("s") or word
+    """In lower case too, except for symbols: 5 m is a length and 5 M is not, and mW is not MW."""
+    if len(word) == 1 or (len(word) == 2 and word.lower() not in _KNOWN | _CHANGE_THE_VALUE.keys()):
+        return word
+    word = word.lower()
+    return word if word in _KNOWN or word in _CHANGE_THE_VALUE else word.removesuffix("s")
 
 
 def is_known(word: str) -> bool:
@@ -87,7 +89,9 @@ class Label(NamedTuple):
         """Either may leave out a unit or a noun, which the question then gives. A direction in the gold is needed."""
         if self.directions != gold.directions and (gold.directions or self.directions & _CHANGE_THE_VALUE.keys()):
             return False
+        if not (self.nouns <= gold.nouns or gold.nouns <= self.nouns):
+            return False
         if self.units and gold.units:
-            return self.units == gold.units and (self.nouns <= gold.nouns or gold.nouns <= self.nouns)
+            return self.units == gold.units
         both_have_words = (self.units or self.nouns) and (gold.units or gold.nouns)
         return not both_have_words or bool(self.nouns & gold.nouns)
