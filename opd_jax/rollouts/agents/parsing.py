@@ -10,7 +10,7 @@ Form = dict[str, Any]  # a response template, as transformers defines it
 
 _NAMED = {"function": {"name": "{tool}", "arguments": "{content}"}}
 # To read another family's calls, add its form here.
-_CALLS = {
+_CALLS: dict[str, dict[str, Any]] = {
     "Qwen3": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
     "Qwen3.5": {
         "open_pattern": r"<tool_call>\s*<function=(?P<tool>[^>\n]+)>",
