@@ -247,6 +247,7 @@ class Generation(Sampling, Reading):
 class Inference(Generation, ChatFormat):
     """The options of `sample`, `score` and `evaluate`."""
 
+    base: Location = Field(default="", description="the MODEL that an adapter was trained on, if it has moved")
     dtype: Dtype = Field(default="bfloat16", description="dtype of computation")
     attention: Attention = Field(default="auto", description="blockwise avoids the device's own kernel")
     yarn_factor: NonNegativeFloat = Field(

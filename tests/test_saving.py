@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,7 @@ from tensorboardX.record_writer import RecordWriter
 
 import opd_jax
 from opd_jax.checkpoints import store
+from opd_jax.checkpoints.run import Run
 from opd_jax.files import replacing
 from opd_jax.rollouts import completions
 
@@ -98,3 +100,17 @@ def test_of_two_writers_at_once_one_whole_result_stays(tmp_path):
         first.write("[1]")
         second.write("[2, 2, 2]")
     assert json.loads((tmp_path / "out.json").read_text()) == [1]
+
+
+def test_the_notebooks_orbax_call_opens_a_checkpoint_of_other_devices(tmp_path):
+    save(tmp_path, 2)
+    file = tmp_path / "checkpoints/2/weights/_sharding"
+    of_four = {"sharding_type": "NamedSharding", "shape": [4], "axis_names": ["fsdp"], "partition_spec": ["fsdp"]}
+    of_four["device_mesh"] = {"mesh": [{"id": number} for number in range(4)]}
+    file.write_text(json.dumps(dict.fromkeys(json.loads(file.read_text()), json.dumps(of_four))))
+    with pytest.raises(ValueError, match="Topology mismatch"):
+        ocp.StandardCheckpointer().restore(file.parent)
+    cells = json.loads((Path(__file__).parent.parent / "notebooks/checkpoint.ipynb").read_text())["cells"]
+    (code,) = ("".join(cell["source"]) for cell in cells if "import orbax" in "".join(cell["source"]))
+    exec(code, names := {"run": Run(tmp_path)})
+    np.testing.assert_equal(names["weights"], {"w": 2 * np.arange(600)})

@@ -25,21 +25,19 @@ from opd_jax.parallel import hosts
 
 DTYPES = ("bfloat16", "float16", "float32")
 Named = Iterator[tuple[str, np.ndarray]]
-_ABOUT_DTYPE = {
-    True: 'Load it in float32 (dtype="float32" in transformers, --dtype float32 in vLLM), and merge an adapter only in '
-    "float32: 16 bits round away much of a small trained change.",
-    False: "At 16 bits, much of a small trained change is rounded away. An export in float32, the default, keeps it.",
-}
+_DRAFT_LAYERS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 
 
-def export(model: str | Path, out: str | Path, dtype: str | None = None, adapter: bool = False) -> Path:
+def export(
+    model: str | Path, out: str | Path, dtype: str | None = None, adapter: bool = False, base: str | Path = ""
+) -> Path:
     """Merged weights or, with `adapter`, only the LoRA matrices. The default is float32, as they were trained."""
     dtype = dtype or "float32"
     if dtype not in DTYPES:
         raise UserError(f"dtype={dtype!r} is not one of {', '.join(DTYPES)}.")
     target = location(out).resolve()
     hosts.on_leader(lambda: _check_free(target))
-    stored = resolve(model)
+    stored = resolve(model, base)
     hosts.check_agreement({"the model": stored.identity, "dtype": dtype, "adapter": adapter})
     if adapter and not stored.lora:
         raise UserError(f"{model} has no LoRA adapter. Leave out --adapter to export its weights.")
@@ -67,7 +65,7 @@ def export(model: str | Path, out: str | Path, dtype: str | None = None, adapter
     for _ in tensors:  # the other hosts hand over their shards
         pass
     hosts.gather("written")
-    say(_ABOUT_DTYPE[dtype == "float32"])
+    say(_about_dtype(stored, dtype))
     return target
 
 
@@ -95,6 +93,20 @@ def _generation_config(stored: StoredModel, chat: Chat, adapter: bool) -> dict[s
     return config | ({"suppress_tokens": suppressed} if suppressed else {})
 
 
+def _about_dtype(stored: StoredModel, dtype: str) -> str:
+    if dtype != "float32":
+        return (
+            "At 16 bits, much of a small trained change is rounded away. An export in float32, the default, keeps it."
+        )
+    in_vllm = "use --dtype float32"
+    if stored.architecture.family.hybrid:
+        in_vllm = "use --dtype bfloat16 all the same, since its linear attention takes only 16 bits"
+    return (
+        'Load it in float32 (dtype="float32" in transformers), and merge an adapter only in float32: 16 bits round '
+        f"away much of a small trained change. In vLLM, {in_vllm}."
+    )
+
+
 def _how_to_load(stored: StoredModel, dtype: str, adapter: bool) -> str:
     if adapter:
         lines = [
@@ -103,7 +115,9 @@ def _how_to_load(stored: StoredModel, dtype: str, adapter: bool) -> str:
         ]
     else:
         lines = [f'model = AutoModelForCausalLM.from_pretrained(FOLDER, dtype="{dtype}")']
-    paragraphs = ["# Loading this model", "\n".join(["```python", *lines, "```"]), _ABOUT_DTYPE[dtype == "float32"]]
+    paragraphs = ["# Loading this model", "\n".join(["```python", *lines, "```"]), _about_dtype(stored, dtype)]
+    if any(map(stored.config.get, _DRAFT_LAYERS)) and not adapter:
+        paragraphs.append("It has no draft head. Where llama.cpp's converter has the flag `--no-mtp`, give it.")
     for key in ("system_prompt", "prompt_suffix"):
         if stored.usage.get(key):
             paragraphs.append(f"It was trained with this {key.replace('_', ' ')}:\n\n    {stored.usage[key]!r}")
@@ -137,7 +151,10 @@ def _model_config(stored: StoredModel, chat: Chat, dtype: str) -> dict[str, obje
     theta = scaling.pop("rope_theta")
     experts = stored.architecture.experts
     local = {"rope_local_base_freq": rope_parameters(stored.config, SLIDING)["rope_theta"]}
-    return stored.config | {
+    # It must declare nothing that the export lacks: draft layers, or a padding row.
+    config = {key: 0 if key in _DRAFT_LAYERS else value for key, value in stored.config.items()}
+    config |= {key: None for key in ("bos_token_id", "pad_token_id") if (config.get(key) or 0) >= chat.size}
+    return config | {
         **(local if stored.config["model_type"] == "gemma3_text" else {}),
         **(dict.fromkeys(("num_experts", "num_local_experts"), experts.total) if experts else {}),
         "vocab_size": chat.size,

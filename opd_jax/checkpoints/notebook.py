@@ -32,9 +32,9 @@ class LoadedModel(NamedTuple):
         return self.forward(ids)
 
 
-def load_model(model: str | Path, dtype: str = "float32") -> LoadedModel:
+def load_model(model: str | Path, dtype: str = "float32", base: str | Path = "") -> LoadedModel:
     """`forward` takes one sequence of ids, or several padded on the right, and gives the real tokens' logits."""
-    stored = resolve(model)
+    stored = resolve(model, base)
     chat = common_chat(stored, [], ChatFormat())
     loaded = Loader.suited_to([stored], MeshShape(), Inference.read({"dtype": dtype}).dtype).frozen(stored)
 

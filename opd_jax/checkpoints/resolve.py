@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import filelock
 import huggingface_hub
@@ -24,7 +24,7 @@ from opd_jax.checkpoints.scores import best_checkpoint
 from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.checkpoints.usage import usage_in_format_1
 from opd_jax.console import console
-from opd_jax.data.tokenization import TEMPLATE_FILE, TOKENIZER_FILES, Tokenization
+from opd_jax.data.tokenization import SENTENCEPIECE_FILE, TEMPLATE_FILE, TOKENIZER_FILES, Tokenization
 from opd_jax.errors import DivergedError, UserError
 from opd_jax.files import copy_file, is_remote, location, read_json
 from opd_jax.fingerprints import checksum
@@ -35,19 +35,39 @@ from opd_jax.models.model import Weights, WeightShapes
 
 ADAPTER_CONFIG, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
 PADDED_ROWS = "padded_vocab_size"  # in an export's config: the rows that its tables had, with padding
-_SMALL_FILES = ["config.json", GENERATION_CONFIG, ADAPTER_CONFIG, INDEX_FILE, TEMPLATE_FILE, *TOKENIZER_FILES]
+_SMALL_FILES = ["config.json", GENERATION_CONFIG, ADAPTER_CONFIG, INDEX_FILE]
+_SMALL_FILES += [TEMPLATE_FILE, SENTENCEPIECE_FILE, *TOKENIZER_FILES]
 _UNSUPPORTED_PEFT = (
     *("use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "modules_to_save", "rank_pattern", "alpha_pattern"),
     *("layers_to_transform", "layer_replication", "trainable_token_indices", "alora_invocation_tokens"),
 )
 
 
-def resolve(model: str | Path, chain: tuple[str, ...] = ()) -> StoredModel:
-    """A hub id (with an optional @REVISION), a Hugging Face folder, a PEFT adapter, a run, RUN@STEP or RUN@best."""
-    name = str(model)
-    if name in chain:
+class _Chain(NamedTuple):
+    """The way from an adapter down to its base."""
+
+    above: tuple[str, ...] = ()
+    moved_base: StoredModel | None = None
+
+
+def resolve(model: str | Path, base: str | Path = "") -> StoredModel:
+    """A hub id (with an optional @REVISION), a Hugging Face folder, a PEFT adapter, a run, RUN@STEP or RUN@best.
+
+    `base` is where an adapter's base is now.
+    """
+    moved = resolve(base) if base else None
+    stored = _resolve(str(model), _Chain(moved_base=moved))
+    if moved and not stored.base:
+        raise UserError(f"{model} has no LoRA adapter, and so no base. Leave out --base.")
+    if moved and not any(each is moved for each in stored.lineage):
+        raise UserError(f"The adapter of {model} was trained on other weights than those of --base {base}.")
+    return stored
+
+
+def _resolve(name: str, chain: _Chain) -> StoredModel:
+    if name in chain.above:
         raise UserError(f"{name} is its own base model.")
-    chain = (*chain, name)
+    chain = chain._replace(above=(*chain.above, name))
     stem, _, version = name.rpartition("@") if "@" in name and not location(name).exists() else (name, "", "")
     path = location(stem).resolve()
     try:
@@ -61,8 +81,12 @@ def resolve(model: str | Path, chain: tuple[str, ...] = ()) -> StoredModel:
             stored = _from_bucket(path, chain)
         elif path.is_dir() and not version:
             stored = _from_folder(path, str(path), chain)
-        else:
+        elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", stem):
             stored = _from_hub(stem, version, chain)
+        else:
+            raise UserError(
+                f"only a run has steps, such as @{version}." if path.is_dir() else "there is no such folder."
+            )
         _ = stored.architecture
     except UserError as error:
         raise UserError(f"Cannot use the model {name}: {error}") from error
@@ -122,7 +146,7 @@ def _config_file(model: str, files: list[str]) -> Path | None:
     return file if file.is_file() and "model_type" in read_json(file) else None
 
 
-def _from_run(run: Path, version: str, chain: tuple[str, ...]) -> StoredModel:
+def _from_run(run: Path, version: str, chain: _Chain) -> StoredModel:
     steps = store.saved_steps(run)
     if version == "best":
         version = str(best_checkpoint(Run(run)))
@@ -133,9 +157,8 @@ def _from_run(run: Path, version: str, chain: tuple[str, ...]) -> StoredModel:
     tokenization, lora, base = metadata["tokenization"], None, None
     if metadata["lora"]:
         lora = Lora(**metadata["lora"] | {"targets": frozenset(metadata["lora"]["targets"])})
-        base = resolve(metadata["base"]["name"], chain)
-        if base.fingerprint != metadata["base"]["fingerprint"]:
-            raise UserError(f"its adapter was trained on other weights than those now at {base.name}. Put them back.")
+        base = _base(metadata["base"]["name"], metadata["base"]["fingerprint"], chain)
+        tokenization.setdefault("sentencepiece", base.tokenization.sentencepiece)  # earlier releases did not keep it
     return StoredModel(
         name=f"{run}@{step}",
         fingerprint=metadata["fingerprint"],
@@ -149,6 +172,22 @@ def _from_run(run: Path, version: str, chain: tuple[str, ...]) -> StoredModel:
         usage=metadata["usage"] if "usage" in metadata else usage_in_format_1(Run(run).record),
         checkpoint=(run, step),
     )
+
+
+def _base(name: str, pin: str, chain: _Chain) -> StoredModel:
+    """`pin` is the fingerprint of the weights that the adapter was trained on. PEFT's files have none."""
+    moved = chain.moved_base
+    if moved and pin in ("", moved.fingerprint):
+        return moved
+    try:
+        base = _resolve(name, chain)
+        if pin not in ("", base.fingerprint):
+            raise UserError("It was trained on other weights than those now there.")
+    except UserError as error:
+        if moved:
+            raise UserError(f"its adapter was trained on other weights than those of --base {moved.name}.") from error
+        raise UserError(f"its adapter's base was {name}. If that has moved, give it as --base. {error}") from error
+    return base
 
 
 def _download(hub_id: str, revision: str, files: list[str]) -> Path:
@@ -168,7 +207,7 @@ def _download(hub_id: str, revision: str, files: list[str]) -> Path:
         ) from error
 
 
-def _from_hub(hub_id: str, revision: str, chain: tuple[str, ...]) -> StoredModel:
+def _from_hub(hub_id: str, revision: str, chain: _Chain) -> StoredModel:
     folder = _download(hub_id, revision, _SMALL_FILES)
     name = f"{hub_id}@{folder.name}"
 
@@ -181,7 +220,7 @@ def _from_hub(hub_id: str, revision: str, chain: tuple[str, ...]) -> StoredModel
     return _from_folder(folder, name, chain, fetch)
 
 
-def _from_bucket(path: Path, chain: tuple[str, ...]) -> StoredModel:
+def _from_bucket(path: Path, chain: _Chain) -> StoredModel:
     """The small files are copied into a cache, under a name that changes when any file does. Weights stay there."""
     if not path.is_dir():
         raise UserError("there is no such folder.")
@@ -198,7 +237,7 @@ def _from_bucket(path: Path, chain: tuple[str, ...]) -> StoredModel:
 
 
 def _from_folder(
-    folder: Path, name: str, chain: tuple[str, ...], fetch: Callable[[list[str]], Path] | None = None
+    folder: Path, name: str, chain: _Chain, fetch: Callable[[list[str]], Path] | None = None
 ) -> StoredModel:
     """If the weights are not in `folder`, `fetch` says where those files can be read."""
 
@@ -235,7 +274,7 @@ def _generation_config(folder: Path) -> dict[str, Any]:
     return read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else {}
 
 
-def _from_adapter(folder: Path, name: str, tensors: Tensors, chain: tuple[str, ...]) -> StoredModel:
+def _from_adapter(folder: Path, name: str, tensors: Tensors, chain: _Chain) -> StoredModel:
     peft = read_json(folder / ADAPTER_CONFIG)
     # Some initialisations, such as PiSSA, also change the base's weights.
     supported = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
@@ -244,7 +283,7 @@ def _from_adapter(folder: Path, name: str, tensors: Tensors, chain: tuple[str, .
             raise UserError(f"the adapter setting {key}={value!r} is not implemented.")
     if not peft.get("base_model_name_or_path"):
         raise UserError(f"{ADAPTER_CONFIG} does not give base_model_name_or_path.")
-    base = resolve("@".join(filter(None, [peft["base_model_name_or_path"], peft.get("revision")])), chain)
+    base = _base("@".join(filter(None, [peft["base_model_name_or_path"], peft.get("revision")])), "", chain)
     alpha = peft["lora_alpha"] * (math.sqrt(peft["r"]) if peft.get("use_rslora") else 1)
     lora = Lora(peft["r"], alpha, frozenset(tensor.split(".")[-3] for tensor in tensors.slices))
     own = Tokenization.read(folder, base.config) if (folder / "tokenizer_config.json").exists() else base.tokenization

@@ -91,6 +91,6 @@ def inputs(arguments: Namespace) -> list[str | Path]:
     given = {name: value for name, value in vars(arguments).items() if value}
     files: list[str | Path] = [given[name] for name in ("data", "responses") if name in given]
     files += [given[name].rpartition(":")[0] for name in ("task", "environment") if ".py:" in given.get(name, "")]
-    for model in (given[name] for name in ("model", "student", "teacher", "template") if name in given):
+    for model in (given[name] for name in ("model", "base", "student", "teacher", "template") if name in given):
         files += [model] if location(model).is_file() else model_files(model)
     return files

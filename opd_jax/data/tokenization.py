@@ -1,13 +1,15 @@
 """A model's tokenizer, chat template and stop tokens, and how those of several models are reconciled."""
 
+import base64
 import functools
 import json
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from opd_jax.errors import UserError
@@ -22,6 +24,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
 )
 TEMPLATE_FILE = "chat_template.jinja"
+SENTENCEPIECE_FILE = "tokenizer.model"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Tokenization:
     files: dict[str, str]
     template: str
     stop_ids: tuple[int, ...]
+    # In base64. Only other tools read it, such as llama.cpp's converter, so it is in no fingerprint.
+    sentencepiece: str = field(default="", repr=False)
 
     @classmethod
     def read(cls, folder: Path, config: Mapping[str, Any]) -> Self:
@@ -56,9 +61,9 @@ class Tokenization:
             config.get("eos_token_id"),
         ):
             stop_ids += [ids] if isinstance(ids, int) else ids or []
-        return cls(
-            files, template["default"] if isinstance(template, dict) else template, tuple(dict.fromkeys(stop_ids))
-        )
+        template = template["default"] if isinstance(template, dict) else template
+        pieces = (folder / SENTENCEPIECE_FILE).read_bytes() if (folder / SENTENCEPIECE_FILE).exists() else b""
+        return cls(files, template, tuple(dict.fromkeys(stop_ids)), base64.b64encode(pieces).decode())
 
     def write(self, folder: Path) -> None:
         """For transformers 4 and 5 alike, under the one class that takes tokenizer.json as it is."""
@@ -69,13 +74,18 @@ class Tokenization:
 
         config = json.loads(self.files.get("tokenizer_config.json", "{}"))
         config.pop("auto_map", None)
+        if self.sentencepiece:
+            (folder / SENTENCEPIECE_FILE).write_bytes(base64.b64decode(self.sentencepiece))
+            # Those who read that file look here for the tokens that it lacks.
+            added = json.loads(files["tokenizer.json"])["added_tokens"]
+            config["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
         if isinstance(config.get("extra_special_tokens"), list):  # 4 takes only a mapping under this name
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
         config |= self.tokenizer.special_tokens_map  # which the declared class may have supplied
         config |= {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
-            "add_prefix_space": getattr(self.tokenizer.backend_tokenizer.pre_tokenizer, "add_prefix_space", False),
+            "add_prefix_space": _adds_prefix_space(self.tokenizer.backend_tokenizer),
             "chat_template": self.template,  # servers differ in which of the two places they read
         }
         write_json(folder / "tokenizer_config.json", config)
@@ -93,6 +103,13 @@ class Tokenization:
             f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n" for name, value in arguments.items()
         )
         return replace(self, template="".join(lines) + self.template)
+
+
+def _adds_prefix_space(tokenizer: Tokenizer) -> bool:
+    """Some do it in the normaliser, and others in the pre-tokenizer."""
+    text = tokenizer.normalizer.normalize_str("a") if tokenizer.normalizer else "a"
+    words = tokenizer.pre_tokenizer.pre_tokenize_str(text) if tokenizer.pre_tokenizer else [(text, None)]
+    return words[0][0] != "a"
 
 
 @functools.lru_cache(maxsize=8)

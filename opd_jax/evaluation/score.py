@@ -46,7 +46,9 @@ def score(
 
 
 def resolve_teacher(teacher: str | Path, url: str, options: Inference) -> StoredModel | ServedModel:
-    return resolve_served(teacher, Teacher.read({"url": url}).url) if url else resolve_for_inference(teacher, options)
+    if url:
+        return resolve_served(teacher, Teacher.read({"url": url}).url)
+    return resolve_for_inference(teacher, options.model_copy(update={"base": ""}))  # --base is the student's
 
 
 def scored_rows(
@@ -72,7 +74,7 @@ def scored_rows(
     models = [stored.identity, found.identity]
     contents = checksum(item.messages for item in items())
     hosts.check_agreement(
-        {"the models": models, "the data": contents, "the options": options.model_dump(exclude={"template"})}
+        {"the models": models, "the data": contents, "the options": options.model_dump(exclude={"template", "base"})}
     )
     context = min(stored.architecture.context, found.context)
     length = max((_last_turn(item, chat, context).columns for item in filter(_is_answered, items())), default=0)

@@ -31,7 +31,7 @@ Describe = Callable[[list[Conversation], list[Episode]], list[Result]]
 
 
 def resolve_for_inference(model: str | Path, options: Inference) -> StoredModel:
-    stored = resolve(model)
+    stored = resolve(model, options.base)
     return stored.with_yarn(options.yarn_factor) if options.yarn_factor else stored
 
 
