@@ -19,6 +19,7 @@ from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation, has_reply, to_conversation
 from opd_jax.data.hidden import hidden_columns
 from opd_jax.data.messages import Transcript, as_columns
+from opd_jax.data.oversize import check_prompt, shortened, too_long
 from opd_jax.data.transcripts import recorded_episode
 from opd_jax.errors import UserError
 from opd_jax.fingerprints import checksum
@@ -46,7 +47,9 @@ def score(
 
 
 def resolve_teacher(teacher: str | Path, url: str, options: Inference) -> StoredModel | ServedModel:
-    return resolve_served(teacher, Teacher.read({"url": url}).url) if url else resolve_for_inference(teacher, options)
+    if url:
+        return resolve_served(teacher, Teacher.read({"url": url}).url)
+    return resolve_for_inference(teacher, options.model_copy(update={"base": ""}))  # --base is the student's
 
 
 def scored_rows(
@@ -72,7 +75,7 @@ def scored_rows(
     models = [stored.identity, found.identity]
     contents = checksum(item.messages for item in items())
     hosts.check_agreement(
-        {"the models": models, "the data": contents, "the options": options.model_dump(exclude={"template"})}
+        {"the models": models, "the data": contents, "the options": options.model_dump(exclude={"template", "base"})}
     )
     context = min(stored.architecture.context, found.context)
     length = max((_last_turn(item, chat, context).columns for item in filter(_is_answered, items())), default=0)
@@ -119,6 +122,9 @@ def _from_lists(prompt: list[int], completion: list[int], finished: bool, mask: 
 
 
 def _last_turn(item: Conversation, chat: Chat, context: int) -> Episode:
+    check_prompt(item, item.messages[:-1], chat, context)
+    if shortened(item.messages[-1], chat, context) != item.messages[-1]:
+        raise too_long(item, "reply", context)
     try:
         episode = recorded_episode(item, chat) or chat.turn(item.messages, item.finished, item.sampled)
         check_context(len(episode.prompt), len(episode.completion), context)
