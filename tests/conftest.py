@@ -7,12 +7,13 @@ os.environ["JAX_PLATFORMS"] = "cpu"  # subprocesses simulate devices and hosts, 
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0" if os.environ.get("OPD_TEST_DEVICE") else "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share a GPU
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 import jax
 import pytest
-import tiny
 
 from opd_jax.parallel.programs import make_room_for_programs
+from tests.helpers import tiny
 
 ON_DEVICE = bool(os.environ.get("OPD_TEST_DEVICE"))  # `make test-gpu`
 if ON_DEVICE:

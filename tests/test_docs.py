@@ -6,7 +6,6 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
-import tiny
 
 from experiments.post.results import Result
 from opd_jax.checkpoints.run import Run
@@ -14,6 +13,7 @@ from opd_jax.cli import main
 from opd_jax.config import Config, flatten
 from opd_jax.files import read_json
 from opd_jax.objectives.losses import LOSSES
+from tests.helpers import tiny
 
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -24,7 +24,9 @@ def test_imports_point_down_the_manuals_map():
 
 @pytest.mark.slow
 def test_annotated_shapes_hold(tmp_path):
-    result = subprocess.run([sys.executable, ROOT / "tests/shapes.py", tmp_path], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, ROOT / "tests/helpers/shapes.py", tmp_path], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)
     assert found["wrong"] == {}
