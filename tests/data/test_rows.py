@@ -74,7 +74,7 @@ def test_parquet_and_a_named_column(tmp_path):
         ("d.csv", "prompt\né\n".encode("cp1252"), "not UTF-8"),
         ("d.txt", "hello".encode("utf-16-le"), "not UTF-8"),
         ("d.parquet", b"not parquet", "not a Parquet file"),
-        ("d.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "not a whole gzip file"),
+        ("d.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "not a whole gzip file"),
         ("d.json", b'[{"prompt": "a"},\n{"prompt": "b"}', "line 2 is not valid JSON"),
         ("d.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "keys are: train, test"),
         ("d.json", b'{"system": "S", "rows": [{"prompt": "a"}]}', "has system beside its rows"),
@@ -198,7 +198,7 @@ def write_shards(folder, names):
             pyarrow.parquet.write_table(pyarrow.table({"prompt": [name]}), folder / name)
         else:
             text = json.dumps({"prompt": name}).encode()
-            (folder / name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
+            (folder / name).write_bytes(gzip.compress(text, mtime=0) if name.endswith(".gz") else text)
 
 
 @pytest.mark.parametrize(

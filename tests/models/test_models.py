@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import opd_jax
+from opd_jax.checkpoints import huggingface
 from opd_jax.checkpoints.resolve import resolve
 from opd_jax.data.batch import Episode, pack
-from opd_jax.models import huggingface
 from opd_jax.models.architecture import Lora, normalise_config, read_architecture
 from opd_jax.models.flops import Work, flops
 from opd_jax.models.model import add_adapter
