@@ -51,7 +51,7 @@ def test_the_extending_page_runs(distill, tmp_path, monkeypatch):
     Path("ideas.py").write_text("\n\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     flags = " ".join(tiny.flags({key: value for key, value in distill.items() if key != "loss.name"}))
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace('"${models_and_data[@]}"', flags)
-    for command in script.replace("\\\n", "").splitlines():
+    for command in script.replace("\\\n", "").replace("STUDENT", str(distill["student.model"])).splitlines():
         assert main(shlex.split(command)[1:]) == 0
     rates = [Run(path).metrics()[0]["gate_rate"] for path in sorted(Path("runs/gated").iterdir())]
     assert (rates[0], rates[2]) == (1, 0)

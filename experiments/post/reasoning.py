@@ -40,7 +40,7 @@ def reasoning(study: Study) -> Result:
 
 
 def discount(study: Study) -> Result:
-    """Each discount's accuracy, and the noise of its gradient at the start."""
+    """Each discount's accuracy and length of answers, and the noise of its gradient at the start."""
     stages = {
         f"{label}, discount {value}": on_policy(study, "reasoning", loss | ({"loss.discount": value} if value else {}))
         for label, loss in LOSSES.items()
@@ -49,6 +49,7 @@ def discount(study: Study) -> Result:
     arms = _curves(study, stages)
     for arm, stage in zip(arms, stages.values(), strict=False):
         noise = _gradient_noise(stage)
+        arm.measures["Length"] = study.measure(stage.models, "reasoning", "mean_length")
         arm.measures["Gradient variance"] = [round(seed["variance"], 4) for seed in noise]
         arm.measures["Squared mean gradient"] = [round(seed["signal"], 4) for seed in noise]
     return Result(arms, [*BY_STEPS, ("Gradient variance", "")])

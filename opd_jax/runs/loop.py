@@ -20,6 +20,7 @@ from opd_jax.runs.logs import Logs, check_logging, introduce
 from opd_jax.runs.progress import Progress
 from opd_jax.runs.saved_state import items_of, restore_state
 from opd_jax.runs.setup import Setup, assemble, checkpoint_metadata, set_up
+from opd_jax.teachers.probes import agree
 from opd_jax.training.metrics import running_totals, sample_texts
 
 MAX_SKIPPED_STEPS = 5  # in a row
@@ -31,7 +32,7 @@ def train(config: Config | ConfigDict | str | Path, workdir: str | Path) -> Run:
     config, run = load_config(config), Run(workdir)
     check_logging(config)
     hosts.check_agreement({"the workdir": str(run.path.resolve())})
-    setup = set_up(config)
+    setup = _with_served_versions(set_up(config), run)
     progress = Progress(setup, run)
     with ExitStack() as stack:
 
@@ -48,6 +49,16 @@ def train(config: Config | ConfigDict | str | Path, workdir: str | Path) -> Run:
             hosts.on_leader(lambda: _record(run, setup, progress))
     _conclude(run, config, start)
     return run
+
+
+def _with_served_versions(setup: Setup, run: Run) -> Setup:
+    """A server's scores vary in their rounding, so its fingerprint is a number that goes up when they really change."""
+    record = hosts.on_leader(lambda: run.record)
+    inputs, scores = dict(setup.inputs), dict(setup.probe_scores)
+    for key, now in setup.probe_scores.items():
+        before, version = record.get("probe_scores", {}).get(key, now), int(record.get("inputs", {}).get(key, 1))
+        inputs[key], scores[key] = (str(version), before) if agree(before, now) else (str(version + 1), now)
+    return setup._replace(inputs=inputs, probe_scores=scores)
 
 
 class Loop:
@@ -142,6 +153,7 @@ def _record(run: Run, setup: Setup, progress: Progress) -> None:
         student_was=setup.models.student.name,
         data_counts={name: source.counts for name, source in zip(setup.config.sources, setup.sources, strict=True)},
         evaluations=progress.labels,
+        probe_scores=setup.probe_scores,
         loss_metrics=list(setup.objective.needs.metrics),
     )
     setup.models.protect(run.path)

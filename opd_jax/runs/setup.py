@@ -1,6 +1,7 @@
 """From a config to a step and its first state. `set_up` checks all that it can, and only `assemble` loads weights."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opd_jax import extensions
@@ -8,7 +9,7 @@ from opd_jax.checkpoints.record import experiment_settings, flat_settings, is_lo
 from opd_jax.checkpoints.usage import usage_of
 from opd_jax.config import Config
 from opd_jax.data.sources import Conversations, Documents
-from opd_jax.errors import UserError
+from opd_jax.errors import SharedError, UserError
 from opd_jax.evaluation.graders import Grader, find_grader
 from opd_jax.objectives.mixing import check_tokens_apart
 from opd_jax.objectives.objective import Objective
@@ -22,7 +23,9 @@ from opd_jax.runs.checks import check_config, teacher_features
 from opd_jax.runs.models import RunModels
 from opd_jax.runs.parts import budget_of, objective_of, optimizer_of, schedule_of
 from opd_jax.runs.reading import open_sources
+from opd_jax.teachers.find import FoundTeacher
 from opd_jax.teachers.interface import Teacher
+from opd_jax.teachers.probes import agree
 from opd_jax.training.clock import Clock
 from opd_jax.training.examples import BatchReader, RollOut, RollOutInEnvironment
 from opd_jax.training.gradient import GradientSettings, Packer
@@ -43,6 +46,7 @@ class Setup(NamedTuple):
     sources: list[Conversations | Documents]
     sizing: Sizing
     inputs: dict[str, str]  # fingerprints of the models, the data and the user's code
+    probe_scores: dict[str, list[float]]  # that each served teacher gave its probe
 
 
 def set_up(config: Config) -> Setup:
@@ -81,7 +85,31 @@ def set_up(config: Config) -> Setup:
     )
     if objective.needs.teacher:
         hosts.together(lambda: models.check_room(sizing.longest + 1, config.loss.top_k))
-    return Setup(config, objective, optimizer, grader, hook, budget, agent, models, sources, sizing, inputs)
+    return Setup(
+        config,
+        objective,
+        optimizer,
+        grader,
+        hook,
+        budget,
+        agent,
+        models,
+        sources,
+        sizing,
+        inputs,
+        _probe_scores(config, teachers),
+    )
+
+
+def _probe_scores(config: Config, teachers: Sequence[FoundTeacher | None]) -> dict[str, list[float]]:
+    pairs = zip(config.sources, teachers, strict=True)
+    first, *others = hosts.gather(
+        {f"the served teacher of {name}": t.probe.scores for name, t in pairs if t and t.probe}
+    )
+    for key in first:
+        if not all(agree(first[key], other[key]) for other in others):
+            raise SharedError(f"The hosts get different scores from {key}. Check that its replicas serve one model.")
+    return first
 
 
 def _fingerprints(config: Config, models: RunModels, sources: list[Conversations | Documents]) -> dict[str, str]:

@@ -285,6 +285,9 @@ def test_a_run_that_loses_its_server_saves_and_resumes_and_tells_no_key(serve, d
     printed = "".join(capfd.readouterr())
     assert "[key]" in printed
     assert not any(b"sesame" in data for data in [printed.encode(), *tiny.snapshot(run.path).values()])
+    second.weights = tiny.weights_of(settings["student.model"])
+    with pytest.raises(UserError, match="the served teacher of data has changed"):
+        tiny.train("distill", run.path, settings | {"teacher.url": second.url, "steps": 4})
     second.name = "bigger"
     with pytest.raises(UserError, match="the teacher of data has changed"):
         tiny.train("distill", run.path, settings | {"teacher.url": second.url, "steps": 4})
