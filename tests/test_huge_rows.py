@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+from test_hidden_columns import TOOL
 from test_sources import opened
 
 import opd_jax
@@ -73,3 +74,10 @@ def test_a_huge_context_for_the_teacher_is_refused(tmp_path, teacher):
     source = opened(path, tiny.chat_of(teacher), share=1, teacher={"context_column": "hint"})
     with pytest.raises(opd_jax.UserError, match="line 1: its prompt alone does not fit"):
         source.longest_prompts()
+
+
+def test_a_huge_text_from_reset_is_refused(tmp_path):
+    (tmp_path / "world.py").write_text("class World:\n    def reset(self, context): return context\n" + TOOL)
+    model = tiny.write_model(tmp_path / "m", tokenizer={"template": tiny.WITH_TOOLS})
+    with pytest.raises(opd_jax.UserError, match="prompt 1: reset's text overflows"):
+        opd_jax.sample(model, [{"prompt": "Q", "context": HUGE}], environment=f"{tmp_path}/world.py:World")

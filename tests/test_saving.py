@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 import tiny
 from tensorboardX.record_writer import RecordWriter
+from test_buckets import bucket  # noqa: F401
 
 import opd_jax
 from opd_jax.checkpoints import store
@@ -49,6 +50,11 @@ def test_a_path_that_orbax_would_take_for_another_is_refused(distill, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_pattern_in_a_bucket_is_refused(bucket):  # noqa: F811
+    with pytest.raises(opd_jax.UserError, match=r"Choose a path without \["):
+        Run("gs://b/project [v2]").check_room(1)
+
+
 def test_a_save_that_does_not_open_does_not_count(tmp_path, monkeypatch):
     save(tmp_path, 1)
     monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", lambda *_: None)
@@ -76,7 +82,7 @@ def test_a_full_disk_gives_one_error_and_no_false_promise(distill, tmp_path):
     said = process.communicate(timeout=120)[1]
     assert process.returncode == 1
     assert "File too large. The same command starts again" in said.splitlines()[-1]
-    assert "Traceback" not in said and "resumes" not in said
+    assert not any(word in said for word in ("Traceback", "Warning", "resumes"))
 
 
 def test_a_second_sampler_is_kept_out_of_the_file(teacher, prompts, tmp_path, monkeypatch):

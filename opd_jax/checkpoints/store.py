@@ -15,7 +15,7 @@ from opd_jax.checkpoints.integrity import checksums, not_finite
 from opd_jax.checkpoints.writer import Items, LiteralPath, background_writer
 from opd_jax.console import say
 from opd_jax.errors import DivergedError, Interrupted, SharedError, UserError
-from opd_jax.files import read_json, remove_folder
+from opd_jax.files import is_remote, read_json, remove_folder
 from opd_jax.fingerprints import checksum
 from opd_jax.models.model import Weights, WeightShapes
 from opd_jax.parallel import hosts
@@ -26,9 +26,9 @@ _BYTES_AT_ONCE = 1 << 31  # on a device, of arrays that are read in one dtype an
 
 
 def check_path(path: Path) -> None:
-    """TensorStore, which holds Orbax's arrays, takes a backslash for a slash and keeps `.__lock` for itself."""
-    if found := re.search(r"\\|\.__lock(?=/|$)", str(path.resolve())):
-        raise UserError(f"Orbax cannot keep checkpoints under {path.resolve()}. Choose a path without {found[0]}")
+    """TensorStore takes a backslash for a slash, and keeps `.__lock` for itself. A bucket's client expands patterns."""
+    if found := re.search(r"\\|\.__lock(?=/|$)" + r"|[*?\[]" * is_remote(path), str(path.resolve())):
+        raise UserError(f"Checkpoints cannot be kept under {path.resolve()}. Choose a path without {found[0]}")
 
 
 def _orbax_path(path: Path) -> Any:

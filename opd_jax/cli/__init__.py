@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 
 import opd_jax
@@ -55,6 +56,8 @@ def _keep_compiled_programs(arguments: argparse.Namespace) -> None:
     """Only the first host writes the cache, so several hosts need it where all of them can read it."""
     import jax
 
+    # On a full disk JAX warns of each program. That costs only a compilation, and would bury the real error.
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache entry")
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     if not jax.distributed.is_initialized():

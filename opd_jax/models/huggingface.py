@@ -176,7 +176,7 @@ def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
     try:
         save_file(tensors, file, metadata={"format": "pt"})
     except SafetensorError as error:
-        raise UserError(f"Cannot write the weights in {file.parent}: {error}") from error
+        raise UserError(f"Cannot write the weights: {error}") from error
 
 
 def write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:

@@ -12,6 +12,7 @@ from opd_jax.data.batch import Episode, Ids
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation
 from opd_jax.data.messages import Message, Transcript, with_tools
+from opd_jax.data.oversize import PIECE, surely_over
 from opd_jax.errors import SharedError
 from opd_jax.models.model import Model
 from opd_jax.parallel import hosts
@@ -45,6 +46,9 @@ class Agent:
         try:
             added = _on_all_hosts(own, Instance.reset)
             openings = [self._opening(start.prompt, added[index]) for index, start in enumerate(starts)]
+            for index, text in added.items():
+                if len(text) > PIECE and surely_over(openings[index], self.chat, self.context):
+                    raise SharedError(f"{starts[index].row.where}: reset's text overflows the model's context.")
             prompts, limit = self.chat.prompts(openings), sampler.settings.max_new_tokens
             for start, prompt in zip(starts, prompts, strict=True):
                 if len(prompt) + limit > self.context:
