@@ -61,4 +61,11 @@ class LossInputs(NamedTuple):
 
 
 # What the host knows of each token, with its dtype.
-FACTS = {"position": "int32", "source": "int32", "reward": "float32", "group_reward": "float32", "horizon": "float32"}
+FACTS = {
+    "position": "int32",
+    "length": "int32",
+    "source": "int32",
+    "reward": "float32",
+    "group_reward": "float32",
+    "horizon": "float32",
+}

@@ -117,6 +117,11 @@ class Tokens:
         return self._fact("position")
 
     @property
+    def length(self) -> Int[Array, "*tokens"]:
+        """The number of trained tokens in its sequence."""
+        return jnp.maximum(self._fact("length"), 1)  # padding has 0, and a loss may divide by it
+
+    @property
     def horizon(self) -> PerToken:
         """The discounted number of tokens still to come, judged by the batch's other rollouts."""
         self.reads.add("sampler_logprobs")  # only rollouts have one

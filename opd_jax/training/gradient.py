@@ -71,6 +71,7 @@ def _facts(example: Example, names: list[str], horizons: dict[int, Horizons]) ->
     length = example.episode.trained_tokens
     facts: dict[str, Any] = {
         "position": np.arange(length),
+        "length": length,
         "source": example.source,
         "reward": example.rewards.get("reward"),
         "group_reward": example.group_reward,
