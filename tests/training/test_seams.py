@@ -29,7 +29,7 @@ def eager(tmp_path_factory):
 
     def favour_stopping(tensors):
         tensors["model.embed_tokens.weight"][:, 0] += 1
-        tensors["model.embed_tokens.weight"][tiny.TURN_END, 0] += 0.8
+        tensors["model.embed_tokens.weight"][tiny.TURN_END, 0] += 1.3
 
     return tiny.edit_weights(tiny.write_model(tmp_path_factory.mktemp("eager") / "model"), favour_stopping)
 
