@@ -165,6 +165,8 @@ class Sampling(Settings):
 
 class TrainingSampling(Sampling):
     budget: Location = ""
+    random_cut: bool = False
+    carry_over: Annotated[int, Field(ge=0, le=16)] = 0
 
 
 class LossChoice(Settings):

@@ -75,6 +75,17 @@ def teacher(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def eager(tmp_path_factory):
+    """A student that often stops, so that its rollouts are uneven."""
+
+    def favour_stopping(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] += 1
+        tensors["model.embed_tokens.weight"][tiny.TURN_END, 0] += 1.3
+
+    return tiny.edit_weights(tiny.write_model(tmp_path_factory.mktemp("eager") / "model"), favour_stopping)
+
+
+@pytest.fixture(scope="session")
 def prompts(tmp_path_factory):
     rows = [{"prompt": f"{n}+{n % 3}?", "answer": str(n + n % 3)} for n in range(10)]
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "prompts.jsonl", rows)

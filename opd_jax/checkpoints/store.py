@@ -1,4 +1,4 @@
-"""Orbax checkpoints: RUN/checkpoints/STEP/ holds `weights`, `optimizer`, `metadata` and perhaps `teacher`."""
+"""Orbax: RUN/checkpoints/STEP/ holds `weights`, `optimizer`, `metadata` and perhaps `teacher` and `rollouts`."""
 
 import json
 import os
@@ -84,7 +84,7 @@ def clear_unfinished(run: Path) -> None:
 def remove(run: Path, step: int, keep_weights: bool) -> None:
     folder = run / "checkpoints" / str(step)
     if keep_weights:
-        _remove_items(folder, ["optimizer", "teacher"])
+        _remove_items(folder, ["optimizer", "teacher", "rollouts"])
         return
     (folder / "metadata" / "metadata").unlink()  # first, so that what a crash leaves is not whole
     _remove_ours(folder)
@@ -92,7 +92,7 @@ def remove(run: Path, step: int, keep_weights: bool) -> None:
 
 def _remove_ours(folder: Path) -> None:
     """The user may have put more there, such as an export."""
-    _remove_items(folder, ["optimizer", "teacher", "weights", "metadata"])
+    _remove_items(folder, ["optimizer", "teacher", "rollouts", "weights", "metadata"])
     for name in ("commit_success.txt", _ORBAX_MARK):
         (folder / name).unlink(missing_ok=True)
     if folder.exists() and not any(folder.iterdir()):

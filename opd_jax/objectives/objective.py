@@ -51,6 +51,11 @@ class Needs(NamedTuple):
         return "task_advantages" in self.reads
 
     @property
+    def sequence_ends(self) -> bool:
+        """Whether a token's loss depends on the tokens after it."""
+        return "length" in self.reads or any(span != "past" for each in self.passes for _, span in each)
+
+    @property
     def facts(self) -> list[str]:
         return [name for name in FACTS if name in self.reads]
 

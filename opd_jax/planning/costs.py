@@ -1,6 +1,7 @@
 """Predicts a step's memory and time on each possible pair of meshes, and picks the fastest that fits.
 
-`opd plan` and `opd train` both choose here. Every completion is taken to be as long as its limit.
+`opd plan` and `opd train` both choose here. Memory is planned for completions of full length, and so is time, unless
+their lengths are given.
 """
 
 import math
@@ -25,6 +26,7 @@ from opd_jax.planning.exchanges import exchange_seconds
 from opd_jax.planning.footprint import updating_bytes
 from opd_jax.rollouts.forecast import Demand, Forecast, best_sampler
 from opd_jax.training.optimizer import OptimizerSpec
+from opd_jax.training.random_cut import draw_limits
 
 # An expert's matrix serves few of a row's tokens, so rows are up to this many times as long if memory allows.
 _EXPERT_ROWS = (4, 2)
@@ -40,6 +42,7 @@ class Lengths(NamedTuple):
     text: int  # the longest episode that is not sampled
     longest: int  # columns of the longest episode
     mean_prompt: float
+    completions: tuple[int, ...] = ()  # a sample of their lengths, before any random cut
 
 
 @dataclass(frozen=True)
@@ -112,17 +115,19 @@ def _costs(
         if _ROW_MARGIN * sum(by_phase["updating"].values()) <= free_bytes:
             break
 
-    sampler, offload = None, False
+    sampler, offload, completions = None, False, _completions(config, lengths)
     groups = math.ceil(batch.rollout_share * batch.prompts)
     if groups:
         prompt, samples = round_up(lengths.prompt, tiles().prefill), batch.samples_per_prompt
-        demand = Demand(groups * samples, prompt, config.sampling.max_new_tokens, samples)
+        demand = Demand(
+            groups * samples, prompt, config.sampling.max_new_tokens, samples, completions, config.sampling.carry_over
+        )
         sampler, offload = _sampler(config, models.student, demand, chip, free_bytes, resident)
         by_phase["sampling"] = sampler.memory | ({"optimizer": 0, "teacher": 0} if offload else {})
 
-    group = _episodes(batch.samples_per_prompt, lengths.prompt, config.sampling.max_new_tokens)
-    sampled = Work.of(group).repeated(groups)
-    work = sampled.plus(Work.of(_episodes(1, 1, lengths.text - 1)).repeated(batch.prompts - groups))
+    sampled = _mean_work(lengths.prompt, completions or (config.sampling.max_new_tokens,), batch.samples_per_prompt)
+    sampled = sampled.repeated(groups)
+    work = sampled.plus(_mean_work(1, (lengths.text - 1,), 1).repeated(batch.prompts - groups))
     counts = {
         "sample": flops(models.student, sampled),
         "score": max((flops(teacher, work) for teacher in models.teachers), default=0)
@@ -191,5 +196,20 @@ def _sampler(
     return offloaded._replace(seconds=offloaded.seconds + moving), True
 
 
-def _episodes(samples: int, prompt: int, completion: int) -> list[Episode]:
-    return [Episode(np.zeros(prompt, int), np.zeros(completion, int), False)] * samples
+def _completions(config: Config, lengths: Lengths) -> tuple[int, ...]:
+    """A sample of the lengths that are sampled, or none if all reach the limit."""
+    limit = config.sampling.max_new_tokens
+    if not config.sampling.random_cut:
+        return lengths.completions
+    uncut = lengths.completions or (limit,) * 256
+    return tuple(np.minimum(uncut, draw_limits(0, 0, len(uncut), limit)).tolist())
+
+
+def _mean_work(prompt: int, completions: Sequence[int], samples: int) -> Work:
+    """Of one group. Attention grows with the square of the length, so its part is that of the root mean square."""
+
+    def work(length: float) -> Work:
+        return Work.of([Episode(np.zeros(prompt, int), np.zeros(round(length), int), False)] * samples)
+
+    linear, quadratic = work(float(np.mean(completions))), work(math.sqrt(np.mean(np.square(completions))))
+    return quadratic._replace(tokens=linear.tokens, outputs=linear.outputs)

@@ -45,7 +45,7 @@ def size_run(
     )
 
     loader = Loader.suited_to(models, costs.mesh, config.dtype, config.attention, config.deterministic)
-    rollouts = config.batch.prompts * config.batch.samples_per_prompt
+    rollouts = config.batch.prompts * config.batch.samples_per_prompt * (1 + config.sampling.carry_over)
     shape = costs.sampler.shape if costs.sampler else None
     sampler = Sampler(chat.vocabulary, config.sampling, config.seed, rollouts, lengths.prompt, shape)
     return Sizing(loader, sampler, lengths.longest, costs.micro_tokens, costs.offload)

@@ -42,8 +42,10 @@ class Slots(NamedTuple):
     tokens: PerSlot  # the next input
     positions: PerSlot  # of that input
     budgets: PerSlot  # the most tokens to draw in this call; 0 for an idle slot
-    numbers: PerSlot  # of the rollout, and...
-    indices: PerSlot  # ...of the next token in its completion, which together decide the draw
+    # These decide the draw: the rollout's step and number, and the index of its next token.
+    steps: PerSlot
+    numbers: PerSlot
+    indices: PerSlot
     tables: Tables
 
 
@@ -135,16 +137,15 @@ def decode(
     cache: Cache,
     model: Model,
     slots: Slots,
-    seed: Int[Array, " 2"],
+    seed: Int[Array, ""],
     patience: Int[Array, ""],
     shape: SamplerShape,
     drawing: Drawing,
 ) -> tuple[Cache, Drawn]:
     """Ticks until the budgets are spent or `patience` rollouts have ended. Every host gets all that was drawn."""
-    key = jax.random.fold_in(jax.random.key(seed[0]), seed[1])
     whole = slots.places.shape[1] == shape.slots
     run = functools.partial(_decode_copy if whole else _decode_some, shape=shape, drawing=drawing)
-    cache, drawn = _on_each_copy(run, model, (key, patience), cache, slots)
+    cache, drawn = _on_each_copy(run, model, (jax.random.key(seed), patience), cache, slots)
     everywhere = NamedSharding(model.mesh, PartitionSpec())
     return _placed(cache, model, shape), jax.lax.with_sharding_constraint(drawn, everywhere)
 
@@ -170,6 +171,9 @@ def _decode_copy(
     model: Model, shared: tuple[PRNGKeyArray, Array], cache: Cache, slots: Slots, shape: SamplerShape, drawing: Drawing
 ) -> tuple[Cache, Drawn]:
     (key, patience), vocabulary = shared, drawing.vocabulary
+    keys = jax.vmap(lambda step, number: jax.random.fold_in(jax.random.fold_in(key, step), number))(
+        slots.steps, slots.numbers
+    )
 
     def tick(loop: _Loop) -> _Loop:
         drawn = loop.drawn
@@ -179,7 +183,7 @@ def _decode_copy(
         # The head splits the vocabulary over the devices; drawing splits the slots, and so needs no collective.
         logits = constrain(head_logits(hidden[:, 0], model.head, model.dtype), "tokens")
         logprobs = drawing.logprobs(logits)
-        tokens = jax.vmap(drawing.choose, (None, 0, 0, 0))(key, slots.numbers, slots.indices + drawn.ticks, logprobs)
+        tokens = jax.vmap(drawing.choose)(keys, slots.indices + drawn.ticks, logprobs)
         chosen = pick(drawing.logprobs(logits, merge_stops=True), vocabulary.merged_ids(tokens))
         tokens, chosen = constrain(tokens), constrain(chosen)
 

@@ -20,13 +20,13 @@ class Drawing(NamedTuple):
     def logprobs(self, logits: Logits, merge_stops: bool = False) -> LogProbs:
         return self.vocabulary.logprobs(logits, self.temperature or 1.0, merge_stops)
 
-    def choose(self, key: PRNGKeyArray, number: Array, index: Array, logprobs: Float32[Array, " vocab"]) -> Array:
-        """The token at `index` of the rollout with this `number`."""
+    def choose(self, key: PRNGKeyArray, index: Array, logprobs: Float32[Array, " vocab"]) -> Array:
+        """The token at `index` of the rollout with this `key`."""
         if self.temperature == 0:
             return jnp.argmax(logprobs)
         if self.top_p < 1:
             logprobs = nucleus(logprobs, self.top_p)
-        return draw(jax.random.fold_in(jax.random.fold_in(key, number), index), logprobs)
+        return draw(jax.random.fold_in(key, index), logprobs)
 
 
 def draw(key: PRNGKeyArray, logprobs: Float32[Array, " vocab"]) -> Int[Array, ""]:

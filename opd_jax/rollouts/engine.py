@@ -32,6 +32,11 @@ class Counters:
     most_running: int = 0  # rollouts at once
     evictions: int = 0
 
+    @property
+    def busy_share(self) -> float:
+        """Of the rows that were decoded, those that drew a token. It is 1 if there were none."""
+        return sum(self.drawn) / (self.rows * len(self.drawn)) if self.rows else 1.0
+
 
 def blank_chunks(shape: SamplerShape, table: int) -> Chunk:
     """They change nothing."""
@@ -50,10 +55,10 @@ def idle_slots(shape: SamplerShape, rows: int) -> Slots:
 class Engine:
     """Holds the cache of a sampling copy. All hosts make the same calls, with every copy's inputs."""
 
-    def __init__(self, model: Model, shape: SamplerShape, drawing: Drawing, seed: int, step: int):
+    def __init__(self, model: Model, shape: SamplerShape, drawing: Drawing, seed: int):
         self.model, self.shape, self.drawing = model, shape, drawing
         self.counters = Counters([0] * shape.copies)
-        self._seed = np.array([seed, step], np.int32)
+        self._seed = np.int32(seed)
         self._cache = empty_cache(model, shape, drawing.vocabulary)
 
     def close(self) -> None:
@@ -85,7 +90,8 @@ class Engine:
         for rollout, place in active.items():
             slots.places[place] = copies[place[0]].running[rollout]
             slots.tokens[place], slots.positions[place] = rollout.last_token, rollout.cached
-            slots.numbers[place], slots.indices[place] = rollout.number, len(rollout.completion)
+            slots.steps[place], slots.numbers[place] = rollout.step, rollout.number
+            slots.indices[place] = len(rollout.completion)
             slots.budgets[place] = min(rollout.room, self.shape.ticks)
             slots.tables[place][: len(rollout.pages)] = rollout.pages
         self._cache, drawn = decode(

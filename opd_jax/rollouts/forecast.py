@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from opd_jax.config import Sampling
 from opd_jax.errors import UserError
@@ -38,6 +39,8 @@ class Demand(NamedTuple):
     prompt: int  # tokens
     new_tokens: int
     samples: int = 1  # of each prompt
+    lengths: tuple[int, ...] = ()  # a sample of the completions' lengths, in no order. By default all reach the limit
+    carry_over: int = 0
 
 
 class Counts(NamedTuple):
@@ -99,7 +102,7 @@ def forecast(model: Model, settings: Sampling, demand: Demand, chip: Chip, free_
             allowed.append(_CPU_POOL_TOKENS // page)
         return int(max(least.pages, min(allowed)))
 
-    queued = divide_up(demand.rollouts, copies)
+    queued = divide_up(demand.rollouts * (1 + demand.carry_over), copies)
     affordable = 1 + int(spare / 2 // per_slot)
     worthwhile = max(_FEWEST_SLOTS, round_up(_SLOTS_PER_FULL_ROLLOUT * pages_beside(1) // longest, 32))
     slots = min(queued, affordable, settings.slots or min(worthwhile, tiles().slots))
@@ -141,35 +144,52 @@ def _state_bytes(cache: Cache) -> int:
 
 @functools.lru_cache(256)
 def predict_counts(shape: SamplerShape, demand: Demand) -> Counts:
-    """With every rollout as long as its limit. It follows their lengths in strides, and knows nothing of pages' ids."""
+    """For an average step. A copy with a long queue is followed through only a part of it."""
     queued = divide_up(demand.rollouts, shape.copies)
     followed = min(queued, 16 * shape.slots)
+    lengths = np.array(demand.lengths or [demand.new_tokens])
+    steps = divide_up(len(lengths), followed) + 2 * demand.carry_over
+    ticks, chunks = _follow(shape, demand, np.resize(lengths, (steps + 2 * demand.carry_over, followed)), steps)
+
+    pages = np.cumsum(-(-(demand.prompt + np.arange(demand.new_tokens)) // shape.page))
+    read = queued * shape.page * pages[lengths - 1].mean()
+    return Counts(ticks * queued / followed, float(read), chunks * queued / followed)
+
+
+def _follow(
+    shape: SamplerShape, demand: Demand, lengths: Int[np.ndarray, "batches rollouts"], steps: int
+) -> tuple[float, float]:
+    """The ticks and chunks of prefill in each of the last `steps`. It advances in strides, and ignores pages' ids.
+
+    With carrying over, a step here waits for its own batch. The real one takes the first groups, at a like pace.
+    """
     stride = shape.ticks * divide_up(demand.new_tokens, 256 * shape.ticks)
-    shared = (demand.prompt - 1) // shape.page
-    first_of_group = np.arange(followed) % demand.samples == 0
+    shared, size = (demand.prompt - 1) // shape.page, lengths.shape[1]
+    ends, drawn, counts = lengths.ravel(), np.zeros(lengths.size, int), []
+    for step in range(len(lengths) - demand.carry_over):
+        queue = np.arange(step * size, (step + 1 + demand.carry_over) * size)
+        queue = queue[drawn[queue] < ends[queue]]
+        ticks, chunks, running = 0, 0.0, 0
+        while len(queue) and queue[0] < (step + 1) * size:
+            front = queue[: shape.slots]
+            pages = -(-(demand.prompt - 1 + np.minimum(drawn[front] + stride, ends[front])) // shape.page)
+            shares_prompt = np.diff(front // demand.samples, prepend=-1) == 0
+            used = np.cumsum(pages - shared * shares_prompt)
+            kept = min(running, int(np.sum(used <= shape.pages)))
+            running = max(1, kept, int(np.sum(used <= shape.pages - shape.headroom)))
 
-    drawn = np.zeros(followed, int)  # of those not yet finished, oldest first
-    ticks = running = 0
-    chunks = np.sum(first_of_group) * (demand.prompt - 1) / shape.chunk
-    while len(drawn):
-        front = drawn[: shape.slots]
-        pages = -(-(demand.prompt - 1 + np.minimum(front + stride, demand.new_tokens)) // shape.page)
-        borrowed = shared * ~first_of_group[-len(drawn) :][1 : len(front)]
-        used = np.cumsum(pages - np.append(0, borrowed))
-        kept = min(running, int(np.sum(used <= shape.pages)))
-        running = max(1, kept, int(np.sum(used <= shape.pages - shape.headroom)))
-        redone = front[kept:running]
-        chunks += np.sum(np.ceil((demand.prompt + redone[redone > 0]) / shape.chunk))
+            admitted = front[kept:running]
+            again = drawn[admitted][drawn[admitted] > 0]
+            chunks += np.sum(admitted[drawn[admitted] == 0] % demand.samples == 0) * (demand.prompt - 1) / shape.chunk
+            chunks += np.sum(np.ceil((demand.prompt + again) / shape.chunk))
 
-        step = min(stride, demand.new_tokens - drawn[0])
-        ticks += step
-        drawn[:running] += step
-        finished = int(np.sum(drawn >= demand.new_tokens))
-        drawn, running = drawn[finished:], running - finished
-
-    lengths = demand.prompt + np.arange(demand.new_tokens)
-    read = queued * shape.page * np.sum(-(-lengths // shape.page))
-    return Counts(float(ticks * queued / followed), float(read), float(chunks * queued / followed))
+            active = front[:running]
+            ticks += min(stride, int(np.max(ends[active] - drawn[active])))
+            drawn[active] += stride
+            running -= int(np.sum(drawn[active] >= ends[active]))
+            queue = queue[drawn[queue] < ends[queue]]
+        counts.append((ticks, chunks))
+    return tuple(np.mean(counts[-steps:], axis=0).tolist())
 
 
 def _seconds(copy: Model, shape: SamplerShape, demand: Demand, counts: Counts, chip: Chip) -> float:

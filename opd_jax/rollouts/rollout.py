@@ -10,9 +10,9 @@ from opd_jax.data.batch import Episode, Ids
 
 
 class Rollout:
-    def __init__(self, index: int, number: int, prompt: Ids, limit: int):
+    def __init__(self, index: int, number: int, prompt: Ids, limit: int, step: int = 0):
         self.index = index  # in the call; the lower goes first
-        self.number = number  # which decides its random draws
+        self.step, self.number = step, number  # which decide its random draws
         self.prompt, self.limit = prompt, limit
         self.completion, self.logprobs = array("i"), array("f")
         self.given: list[slice] = []  # the parts of the completion that were not drawn
@@ -30,6 +30,10 @@ class Rollout:
     def room(self) -> int:
         """Tokens that it may still gain."""
         return self.limit - len(self.completion)
+
+    @property
+    def ended(self) -> bool:
+        return self.stopped or not self.room
 
     @property
     def last_token(self) -> int:

@@ -1,6 +1,6 @@
 """Sampling: prompts in, episodes out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,6 +49,7 @@ class Sampler:
     prompt_width: int = 0
     shape: SamplerShape | None = None  # for such calls; by default, it is chosen for the memory that is free
     budget: int = 0  # a lower limit than `settings.max_new_tokens`, with the same programs
+    report: Callable[[Counters], None] | None = None  # is given each call's counters
 
     @property
     def limit(self) -> int:
@@ -85,31 +86,43 @@ class Sampler:
         on_finish: OnFinish | None = None,
     ) -> Rollouts:
         """`limits` may give each rollout a limit of its own, from 1 to `settings.max_new_tokens`."""
-        if not prompts:
-            return Rollouts([], np.zeros(0, int), Counters([]))
         numbers = numbers or range(len(prompts))
-        limits = limits or [self.limit] * len(prompts)
-        rollouts = [Rollout(index, *each) for index, each in enumerate(zip(numbers, prompts, limits, strict=True))]
+        each = zip(numbers, prompts, limits or [self.limit] * len(prompts), strict=True)
+        rollouts = [Rollout(index, number, prompt, limit, step) for index, (number, prompt, limit) in enumerate(each)]
+        counters = self.extend(model, rollouts, on_stop, on_finish)
+        started = np.array([rollout.started for rollout in rollouts], int)
+        return Rollouts([rollout.episode() for rollout in rollouts], started, counters)
 
-        width = max(map(len, prompts))
-        shape = self.shape
+    def extend(
+        self,
+        model: Model,
+        rollouts: Sequence[Rollout],
+        on_stop: OnStop | None = None,
+        on_finish: OnFinish | None = None,
+        until: Callable[[], bool] = lambda: False,
+    ) -> Counters:
+        """Adds tokens to rollouts, which may already have some, until all have ended or `until()` is true."""
+        if not rollouts or until():
+            return Counters([])
+        width, shape = max(len(rollout.prompt) for rollout in rollouts), self.shape
         if shape is None or width > round_up(self.prompt_width, shape.chunk):
-            shape = shape_for(model, self.settings, max(self.capacity, len(prompts)), max(self.prompt_width, width))
+            shape = shape_for(model, self.settings, max(self.capacity, len(rollouts)), max(self.prompt_width, width))
         if on_stop:  # the two programs round differently, and which one runs would depend on how long the pauses take
             shape = shape._replace(tail=0)
         drawing = Drawing(self.vocabulary, self.settings.temperature, self.settings.top_p)
         with (
             sampling_copy(model, copies_mesh(model.mesh, shape.tensor)) as copy,
-            closing(Engine(copy, shape, drawing, self.seed, step)) as engine,
+            closing(Engine(copy, shape, drawing, self.seed)) as engine,
         ):
-            _run(Scheduler(rollouts, shape, on_finish), engine, Pauses(on_stop) if on_stop else None)
-        started = np.array([rollout.started for rollout in rollouts])
-        return Rollouts([rollout.episode() for rollout in rollouts], started, engine.counters)
+            _run(Scheduler(rollouts, shape, on_finish), engine, Pauses(on_stop) if on_stop else None, until)
+        if self.report:
+            self.report(engine.counters)
+        return engine.counters
 
 
-def _run(scheduler: Scheduler, engine: Engine, pauses: Pauses | None) -> None:
+def _run(scheduler: Scheduler, engine: Engine, pauses: Pauses | None, until: Callable[[], bool]) -> None:
     slots = engine.shape.copies * engine.shape.slots
-    while scheduler.unfinished:
+    while scheduler.unfinished and not until():
         stop_if_signalled()
         scheduler.prepare()
         engine.run_jobs(scheduler.copies)
@@ -118,7 +131,7 @@ def _run(scheduler: Scheduler, engine: Engine, pauses: Pauses | None) -> None:
         for rollout in extended:
             if rollout.stopped and pauses is not None:
                 pauses.add(rollout)
-            elif rollout.stopped or not rollout.room:
+            elif rollout.ended:
                 scheduler.finish(rollout)
         if pauses is not None:
             for rollout, tokens in pauses.replies(idle=not extended):

@@ -15,6 +15,7 @@ from opd_jax.teachers.served import ServedTeacher
 from opd_jax.training.metrics import is_reserved
 
 _OF_SERVERS = ("url", "concurrency", "timeout", "retries")
+_OF_TRAINING_SAMPLING = ("sampling.budget", "sampling.random_cut", "sampling.carry_over")
 
 
 def check_config(config: Config, needs_data: bool = True) -> None:
@@ -107,9 +108,23 @@ def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
     if share:
         yield from unused("where the student samples", "data.text_column")
     else:
-        yield from unused("with batch.rollout_share=0", "sampling.top_p", "sampling.budget", "batch.hook")
+        yield from unused("with batch.rollout_share=0", "sampling.top_p", "batch.hook", *_OF_TRAINING_SAMPLING)
     for name in config.references.keys() - set(loss.references):
         yield f"references.{name} means nothing with {named}, which never reads it. Leave it out."
+
+    if config.environment.name:
+        yield from unused(
+            "with an environment, whose rollouts run to their end", "sampling.random_cut", "sampling.carry_over"
+        )
+    if config.sampling.random_cut:
+        causes = {
+            "a task reward": rewarded,
+            "loss.discount": config.loss.discount,
+            "loss.normalise=sequence": config.loss.normalise == "sequence",
+            "a loss that reads a sequence's length or mean": loss.sequence_ends,
+        }
+        for cause in (cause for cause, applies in causes.items() if applies):
+            yield f"sampling.random_cut would bias {cause}, which needs whole rollouts. Leave out one of them."
 
     if loss.own_samples or rewarded:
         cause = named + " with a discount" * bool(config.loss.discount) if loss.own_samples else "A task reward"

@@ -18,7 +18,7 @@ from opd_jax.parallel import hosts
 from opd_jax.parallel.signals import deferring_signals
 from opd_jax.runs.logs import Logs, check_logging, introduce
 from opd_jax.runs.progress import Progress
-from opd_jax.runs.saved_state import items_of, restore_state
+from opd_jax.runs.saved_state import restore_state, to_checkpoint
 from opd_jax.runs.setup import Setup, assemble, checkpoint_metadata, set_up
 from opd_jax.teachers.probes import agree
 from opd_jax.training.metrics import running_totals, sample_texts
@@ -122,8 +122,9 @@ class Loop:
     def _save(self, passing: str = "") -> None:
         if passing:
             hosts.on_leader(lambda: retention.mark(self.run.path, self.done, "passing", passing))
-        metadata = checkpoint_metadata(self.setup, self.metrics) | {"totals": self.totals}
-        self.saver.save(self.done, items_of(self.state), metadata)
+        items, metadata = to_checkpoint(self.state)
+        metadata |= checkpoint_metadata(self.setup, self.metrics) | {"totals": self.totals}
+        self.saver.save(self.done, items, metadata)
         self.saved, self.saved_at = self.done, time.monotonic()
         if self.done == self.config.steps:
             self.saver.wait()

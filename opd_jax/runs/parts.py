@@ -29,7 +29,7 @@ def objective_of(config: Config) -> Objective:
         rewarded=rewarded,
         teacher_coefficient=config.teacher.coefficient,
         reward_clip=settings.clip,
-        off_policy=config.optimizer.updates_per_batch > 1,
+        off_policy=config.optimizer.updates_per_batch > 1 or config.sampling.carry_over > 0,
         references=list(config.references),
     )
 
@@ -50,8 +50,10 @@ def schedule_of(config: Config) -> Callable[[int], float]:
     )
 
 
-def budget_of(code: extensions.Extension, most: int) -> Callable[[int], int]:
+def budget_of(code: extensions.Extension | None, most: int) -> Callable[[int], int]:
     """The user's `sampling.budget`, checked, and capped at `most`. All hosts take the leader's answer."""
+    if code is None:
+        return lambda step: most
 
     def ask(step: int) -> int:
         with extensions.reporting(f"{code.name} failed at step {step}"):
@@ -60,4 +62,4 @@ def budget_of(code: extensions.Extension, most: int) -> Callable[[int], int]:
                 raise UserError(f"it should return a number of tokens, at least 1, not {limit!r:.80}.")
             return int(min(float(limit), most))
 
-    return lambda step: hosts.on_leader(lambda: ask(step))
+    return functools.cache(lambda step: hosts.on_leader(lambda: ask(step)))

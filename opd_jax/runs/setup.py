@@ -26,8 +26,9 @@ from opd_jax.runs.reading import open_sources
 from opd_jax.teachers.find import FoundTeacher
 from opd_jax.teachers.interface import Teacher
 from opd_jax.teachers.probes import agree
+from opd_jax.training.carry_over import CarryOver
 from opd_jax.training.clock import Clock
-from opd_jax.training.examples import BatchReader, RollOut, RollOutInEnvironment
+from opd_jax.training.examples import BatchReader, RollOut, RollOutInEnvironment, SamplingState
 from opd_jax.training.gradient import GradientSettings, Packer
 from opd_jax.training.optimizer import OptimizerSpec, State, initial_state
 from opd_jax.training.rewards import Hook, Rewarder
@@ -144,10 +145,24 @@ def assemble(setup: Setup) -> tuple[Step, State]:
         for source, settings in zip(setup.sources, config.sources.values(), strict=True)
     ]
     part, batch, sizing, updates = my_part(loader.mesh), config.batch, setup.sizing, config.optimizer.updates_per_batch
-    budget = budget_of(setup.budget, config.sampling.max_new_tokens) if setup.budget else None
-    roll_out = RollOut(sizing.sampler, budget)
+    sampling = config.sampling
+    read_batch = BatchReader(
+        setup.sources,
+        shares,
+        batch.prompts,
+        batch.samples_per_prompt,
+        batch.rollout_share,
+        updates,
+        config.seed,
+        part,
+        sampling.carry_over,
+    )
+    common = sizing.sampler, budget_of(setup.budget, sampling.max_new_tokens), sampling.random_cut
+    roll_out = RollOut(*common)
     if setup.agent:
-        roll_out = RollOutInEnvironment(sizing.sampler, budget, setup.agent, setup.sources)
+        roll_out = RollOutInEnvironment(*common, setup.agent, setup.sources)
+    elif sampling.carry_over:
+        roll_out = CarryOver(*common, read_batch, sampling.carry_over)
     reward = hook = None
     if setup.grader:
         reward = Rewarder(
@@ -158,21 +173,12 @@ def assemble(setup: Setup) -> tuple[Step, State]:
         hook = Hook(setup.hook, setup.sources, models.chat, min(contexts, default=0), part)
     references = {name: loader.frozen(stored) for name, stored in models.references.items()}
     step = Step(
-        read_batch=BatchReader(
-            setup.sources,
-            shares,
-            batch.prompts,
-            batch.samples_per_prompt,
-            batch.rollout_share,
-            updates,
-            config.seed,
-            part,
-        ),
+        read_batch=read_batch,
         roll_out=roll_out,
         reward=reward,
         hook=hook,
         # With a budget the rollouts' lengths keep changing, and each new length of row would be compiled.
-        packer=Packer(config.loss.normalise, sizing.longest, sizing.micro_tokens, budget is not None, part),
+        packer=Packer(config.loss.normalise, sizing.longest, sizing.micro_tokens, setup.budget is not None, part),
         teachers=teachers,
         references=references,
         objective=setup.objective,
@@ -185,7 +191,8 @@ def assemble(setup: Setup) -> tuple[Step, State]:
         offload=Offload() if sizing.offload else None,
         frozen=loader.frozen_apart_from(student),
     )
-    return step, initial_state(student, setup.optimizer, ema_teacher)
+    state = initial_state(student, setup.optimizer, ema_teacher)
+    return step, state._replace(sampling=SamplingState(mean_length=sampling.max_new_tokens))
 
 
 def checkpoint_metadata(setup: Setup, metrics: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from opd_jax.files import location
 from opd_jax.models.feed import micro_batches
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel import hosts
-from opd_jax.runs.saved_state import items_of
+from opd_jax.runs.saved_state import to_checkpoint
 from opd_jax.runs.setup import assemble, checkpoint_metadata, set_up
 from opd_jax.teachers.compare import target_logprobs
 from opd_jax.teachers.interface import Feature, Teacher
@@ -29,6 +29,8 @@ _UNUSED = (
     "reward.",
     "references.",
     "batch.hook",
+    "sampling.random_cut",
+    "sampling.carry_over",
     "teacher.coefficient",
     "optimizer.updates_per_batch",
     "eval.tasks",
@@ -57,7 +59,7 @@ class Steps:
     def sample(self) -> list[Episode]:
         """The student's rollouts for the next batch of prompts, with each prompt's samples in a run."""
         self._batches += 1
-        return [example.episode for example in self._step.sample(self._state, self._batches)]
+        return [example.episode for example in self._step.sample(self._state, self._batches).examples]
 
     def score(self, rollouts: Sequence[Episode]) -> PerToken:
         """The teacher's log-probability of each token, to set against a rollout's `sampler_logprobs`.
@@ -113,7 +115,9 @@ class Steps:
             raise UserError(f"Saving needs at least one update, and {path} to be a new or empty folder.")
         hosts.on_leader(lambda: self._setup.models.protect(path))
         with store.Saver(path) as saver:
-            saver.save(int(self._latest["step"]), items_of(self._state), checkpoint_metadata(self._setup, self._latest))
+            saver.save(
+                int(self._latest["step"]), to_checkpoint(self._state)[0], checkpoint_metadata(self._setup, self._latest)
+            )
         return path
 
     def _examples(self, rollouts: Sequence[Episode]) -> list[Example]:

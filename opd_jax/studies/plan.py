@@ -1,24 +1,39 @@
 """`opd plan`: whether a run fits some chips and what it costs there, from config files alone.
 
-Every prompt and completion is taken to be as long as its limit.
+Every prompt is taken to be as long as its limit, and so is every completion, unless their lengths are given.
 """
 
+import re
+import statistics
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from opd_jax.checkpoints.resolve import resolve_architecture
+from opd_jax.checkpoints.run import Run
 from opd_jax.config import Config, load_config
-from opd_jax.errors import UserError
+from opd_jax.errors import MeaninglessError, UserError
 from opd_jax.parallel.chips import CHIPS, GIB, MEMORY_MARGIN
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import describe_mesh
 from opd_jax.planning.abstract import Architectures, Named
 from opd_jax.planning.costs import Costs, Lengths, best_costs, usable_bytes
+from opd_jax.planning.lengths import LogNormal
 from opd_jax.runs.checks import check_config
 from opd_jax.runs.parts import optimizer_of
 from opd_jax.studies.compiler import compiled_bytes
 
 _ADVISED_RANK = 32
+_RECENT_STEPS = 10  # of a run, whose lengths are taken
+_SAVINGS: list[dict[str, Any]] = [
+    {"sampling.carry_over": 1},
+    {"sampling.carry_over": 4},
+    {"sampling.random_cut": True},
+    {"sampling.cache_dtype": "int8"},
+    {"sampling.carry_over": 4, "sampling.random_cut": True},
+]
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,8 @@ class Plan(Costs):
     compiled: dict[str, int] | None = None  # the real compiler's bytes on each device, by phase
     advice: tuple[str, ...] = ()  # changes that, together, make it fit and leave the experiment as it is
     lora_advice: tuple[str, ...] = ()  # changes that make it fit these chips, with an adapter
+    lengths: LogNormal | None = None  # of the completions
+    savings: tuple[tuple[str, dict[str, float]], ...] = ()  # other settings, each with its seconds by phase
 
     @property
     def slots(self) -> int:
@@ -53,6 +70,8 @@ class Plan(Costs):
             "offload": self.offload,
             "flops": self.flops,
             "seconds": self.seconds,
+            "lengths": self.lengths and self.lengths._asdict(),
+            "savings": dict(self.savings),
             "advice": self.advice,
             "lora_advice": self.lora_advice,
         }
@@ -61,9 +80,8 @@ class Plan(Costs):
         return values
 
     def __str__(self) -> str:
-        return "\n\n".join(
-            "\n".join(lines) for lines in (self._meshes(), self._memory(), self._step(), self._verdict())
-        )
+        parts = self._meshes(), self._memory(), self._step(), self._savings(), self._verdict()
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def _meshes(self) -> list[str]:
         mesh = describe_mesh(self.mesh.model_dump())
@@ -90,9 +108,18 @@ class Plan(Costs):
     def _step(self) -> list[str]:
         phases = {phase: (self.flops[phase], self.seconds[phase]) for phase in self.flops}
         phases["total"] = (sum(self.flops.values()), sum(self.seconds.values()))
-        lines = ["One step, with every sequence at its length limit"]
+        lines = ["One step, with every sequence at its length limit. --lengths gives shorter ones"]
+        if self.lengths:
+            lines = ["One step, with completions of median length {:,.0f} and sigma {:.1f}".format(*self.lengths)]
         lines += [f"  {phase:<12}{count:9.2e} FLOPs, {time:,.1f} s" for phase, (count, time) in phases.items()]
         return [*lines, f"Times are at {CHIPS[self.kind].rates.source}. The links' rates are assumed."]
+
+    def _savings(self) -> list[str]:
+        lines = ["With other settings: seconds to sample, and in all. They also change what is learnt"]
+        for settings, seconds in self.savings:
+            total, now = sum(seconds.values()), sum(self.seconds.values())
+            lines.append(f"  {seconds['sample']:9,.1f} {total:9,.1f}  {now / total:4.1f}x  {settings}")
+        return lines if self.savings else []
 
     def _verdict(self) -> list[str]:
         if self.fits:
@@ -107,14 +134,19 @@ class Plan(Costs):
         return lines
 
 
-def plan(config: Config, devices: str, compile: bool = False) -> Plan:
-    """`devices` is KIND:COUNT, counted in chips: Google's v5p-64 is v5p:32. `compile` also asks the real compiler."""
+def plan(config: Config, devices: str, compile: bool = False, lengths: str | Path | float = "") -> Plan:
+    """`devices` is KIND:COUNT, counted in chips: Google's v5p-64 is v5p:32. `compile` also asks the real compiler.
+
+    `lengths` are the completions': MEDIAN, MEDIAN,SIGMA, or a run whose latest steps show them.
+    """
     kind, _, count = devices.lower().partition(":")
     if kind not in CHIPS or not count.isdecimal() or not 0 < int(count) <= 1 << 16:
         raise UserError(f"--devices takes KIND:COUNT, such as v5p:32, with a kind from {', '.join(CHIPS)}.")
     check_config(config, needs_data=False)
     architectures = read_architectures(config)
-    result = _estimate(config, architectures, kind, int(count))
+    result = _estimate(config, architectures, kind, int(count), _read_lengths(str(lengths)) if lengths else None)
+    if config.batch.rollout_share:
+        result = replace(result, savings=tuple(_savings(config, architectures, result)))
     if not result.fits:
         result = _with_advice(config, architectures, result)
     if compile:
@@ -131,16 +163,51 @@ def read_architectures(config: Config) -> Architectures:
     return Architectures(named(config.student.model), list(map(named, dict.fromkeys(local))), references)
 
 
-def _estimate(config: Config, architectures: Architectures, kind: str, chips: int) -> Plan:
+def _read_lengths(given: str) -> LogNormal:
+    if re.fullmatch(r"[\d.]+(, *[\d.]+)?", given):
+        with suppress(ValueError):
+            spread = LogNormal(*map(float, given.split(",")))
+            if spread.median >= 1 and spread.sigma <= 4:
+                return spread
+    run = Run(given)
+    steps = [line for line in run.metrics() if line.get("rollout_share")][-_RECENT_STEPS:] if run.exists else []
+    if not steps:
+        raise UserError("--lengths takes MEDIAN or MEDIAN,SIGMA, such as 5000,0.8, or a run that has sampled.")
+    mean, truncated = (
+        statistics.mean(line[name] for line in steps) for name in ("completion_length", "truncated_share")
+    )
+    return LogNormal.fitted(mean, truncated, run.record["sampling"]["max_new_tokens"])
+
+
+def _savings(config: Config, architectures: Architectures, given: Plan) -> Iterator[tuple[str, dict[str, float]]]:
+    """On the mesh that was chosen, for each change that this run allows."""
+    mesh = {f"mesh.{axis}": size for axis, size in given.mesh}
+    for changes in _SAVINGS:
+        with suppress(MeaninglessError):
+            if (changed := load_config(config, changes)).sampling.model_dump() != config.sampling.model_dump():
+                check_config(changed, needs_data=False)
+                other = _estimate(load_config(changed, mesh), architectures, given.kind, given.chips, given.lengths)
+                yield " ".join(f"{key}={value}" for key, value in changes.items()), other.seconds
+
+
+def _estimate(
+    config: Config, architectures: Architectures, kind: str, chips: int, spread: LogNormal | None = None
+) -> Plan:
     share, new_tokens = config.batch.rollout_share, config.sampling.max_new_tokens
     prompt = max(source.max_prompt_tokens for source in config.sources.values())
     text = max(source.max_tokens for source in config.sources.values()) if share < 1 else 1
     lengths = Lengths(prompt, text, text - 1, prompt)
     if share:
-        lengths = Lengths(prompt, text, max(text, prompt + new_tokens) - 1, prompt)
+        lengths = Lengths(
+            prompt,
+            text,
+            max(text, prompt + new_tokens) - 1,
+            prompt,
+            tuple(spread.sample(new_tokens).tolist()) if spread else (),
+        )
     with assuming(CHIPS[kind].platform, CHIPS[kind].capability):
         costs = best_costs(config, optimizer_of(config), architectures, lengths, CHIPS[kind], chips)
-        return Plan(**vars(costs), kind=kind, chips=chips)
+        return Plan(**vars(costs), kind=kind, chips=chips, lengths=spread)
 
 
 def _with_advice(config: Config, architectures: Architectures, given: Plan) -> Plan:

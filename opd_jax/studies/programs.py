@@ -44,7 +44,7 @@ def sampling_programs(config: Config, models: AbstractModels, shape: SamplerShap
     copy = abstract_copy(models.student, mesh)
     cache = abstract_cache(copy, shape)
     drawing = Drawing(_vocabulary(models), config.sampling.temperature, config.sampling.top_p)
-    slots, seed = _by_rows(idle_slots(shape, shape.slots), mesh), np.zeros(2, np.int32)
+    slots, seed = _by_rows(idle_slots(shape, shape.slots), mesh), np.int32(0)
     programs = {
         "copy": copy_part.trace(layer_part(models.student, 0), 0, mesh),
         "copy the rest": copy_part.trace(outer_part(models.student), 0, mesh),

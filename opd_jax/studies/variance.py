@@ -23,10 +23,10 @@ def gradient_variance(config: Config | ConfigDict | str | Path, batches: int = 8
     """Over the run's first `batches` batches, all at the student's initial weights."""
     if batches < 2:
         raise UserError("A variance needs at least 2 batches.")
-    step, state = assemble(set_up(load_config(config, {"optimizer.updates_per_batch": 1})))
+    step, state = assemble(set_up(load_config(config, {"optimizer.updates_per_batch": 1, "sampling.carry_over": 0})))
 
     def gradient(number: int) -> Weights:
-        return step.gradient(state, step.sample(state, number), number).values
+        return step.gradient(state, step.sample(state, number).examples, number).values
 
     mean, squares = gradient(1), 0.0
     for count in range(2, batches + 1):  # Welford's method

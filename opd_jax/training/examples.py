@@ -1,17 +1,23 @@
 """A step's examples: the rows that it draws, which host trains on each, and the student's rollouts for them."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from opd_jax.data.batch import Episode
+import numpy as np
+from jaxtyping import Float, Float32, Int
+
+from opd_jax.data.batch import Episode, Ids
 from opd_jax.data.conversations import Conversation
 from opd_jax.data.order import apportion, draw_rows
 from opd_jax.models.model import Model
 from opd_jax.parallel.parts import Part
 from opd_jax.rollouts.agents.agent import Agent
+from opd_jax.rollouts.rollout import Rollout
 from opd_jax.rollouts.sampler import Sampler
+from opd_jax.training.random_cut import draw_limits, token_weights
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Example:
     rewards: dict[str, float] = field(default_factory=dict)  # by the metric's name
     group_reward: float = 0.0  # the mean over its prompt's samples
     weight: float = 1.0  # of its loss; 0 leaves it out
+    token_weights: Float[np.ndarray, " tokens"] | None = None  # with a random cut
+    lag: float = 0.0  # the mean number of steps since its tokens were drawn
 
     @property
     def key(self) -> tuple[int, int]:
@@ -52,13 +60,16 @@ class BatchReader:
     updates: int
     seed: int
     part: Part
-    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
-    _ahead: dict[int, Future[list[Example]]] = field(default_factory=dict)
+    ahead: int = 0  # later batches that are in use beside a step's own
+
+    def __post_init__(self) -> None:
+        thread = ThreadPoolExecutor(1)
+        self._start = functools.lru_cache(2 * self.ahead + 2)(lambda step: thread.submit(self._read, step))
 
     def __call__(self, step: int) -> tuple[list[Example], list[Example]]:
         """The examples that the student is to write, which have no completion yet; and this host's fixed text."""
-        reading = self._ahead.get(step) or self._thread.submit(self._read, step)
-        self._ahead = {step + 1: self._thread.submit(self._read, step + 1)}
+        reading = self._start(step)
+        self._start(step + 1)
         examples = reading.result()
         return [each for each in examples if each.sampled], [each for each in examples if not each.sampled]
 
@@ -90,6 +101,28 @@ class BatchReader:
         return [Example(episode, source, row, place, sample) for sample in range(self.samples_per_prompt)]
 
 
+class Unfinished(NamedTuple):
+    """What a rollout that is carried over has drawn so far."""
+
+    tokens: Ids
+    logprobs: Float32[np.ndarray, " _tokens"]
+    drawn_at: Int[np.ndarray, " _tokens"]  # the step of each
+
+
+@dataclass(frozen=True)
+class SamplingState:
+    """What one step's sampling hands to the next. It is the same on every host."""
+
+    in_flight: Mapping[tuple[int, int], Unfinished] = field(default_factory=dict)  # by batch, and number in it
+    batches_read: int = 0  # into those
+    mean_length: float = 0.0  # with random cuts: of the latest rollouts, had they not been cut
+
+
+def with_mean_length(state: SamplingState, examples: list[Example]) -> SamplingState:
+    lengths = [example.token_weights.sum() for example in examples if example.token_weights is not None]
+    return replace(state, mean_length=float(np.mean(lengths))) if lengths else state
+
+
 OnFinish = Callable[[Example], None] | None  # is told of each rollout as it ends, while others are still being sampled
 
 
@@ -98,22 +131,32 @@ class RollOut:
     """The student completes the prompts."""
 
     sampler: Sampler
-    budget: Callable[[int], int] | None  # a step's limit on new tokens
+    budget: Callable[[int], int]  # a step's limit on new tokens
+    random_cut: bool
 
-    def __call__(self, student: Model, prompts: list[Example], step: int, on_finish: OnFinish) -> list[Example]:
-        def written(index: int, rollout: Episode) -> Example:
-            return replace(prompts[index], episode=replace(rollout, teacher_prompt=prompts[index].episode.prompts[1]))
-
-        def tell(index: int, rollout: Episode) -> None:
+    def __call__(
+        self, student: Model, prompts: list[Example], step: int, state: SamplingState, on_finish: OnFinish
+    ) -> tuple[list[Example], SamplingState]:
+        def tell(index: int, _: Episode) -> None:
             if on_finish:
-                on_finish(written(index, rollout))
+                on_finish(self.completed(prompts[index], rollouts[index]))
 
-        ids = [example.episode.prompt for example in prompts]
-        rollouts = self.sampler_at(step)(student, ids, step, on_finish=tell)
-        return [written(index, rollout) for index, rollout in enumerate(rollouts)]
+        rollouts = self.new_rollouts(prompts, step)
+        self.sampler.extend(student, rollouts, on_finish=tell)
+        return list(map(self.completed, prompts, rollouts)), state
 
-    def sampler_at(self, step: int) -> Sampler:
-        return replace(self.sampler, budget=self.budget(step)) if self.budget else self.sampler
+    def new_rollouts(self, prompts: list[Example], step: int) -> list[Rollout]:
+        limits = [self.budget(step)] * len(prompts)
+        if self.random_cut:
+            limits = draw_limits(self.sampler.seed, step, len(prompts), self.budget(step)).tolist()
+        return [
+            Rollout(number, number, each.episode.prompt, limits[number], step) for number, each in enumerate(prompts)
+        ]
+
+    def completed(self, prompt: Example, rollout: Rollout) -> Example:
+        episode = replace(rollout.episode(), teacher_prompt=prompt.episode.prompts[1])
+        weights = token_weights(len(episode.completion), self.budget(rollout.step)) if self.random_cut else None
+        return replace(prompt, episode=episode, token_weights=weights)
 
 
 @dataclass(frozen=True)
@@ -123,15 +166,17 @@ class RollOutInEnvironment(RollOut):
     agent: Agent
     sources: Sequence[Any]
 
-    def __call__(self, student: Model, prompts: list[Example], step: int, on_finish: OnFinish) -> list[Example]:
+    def __call__(
+        self, student: Model, prompts: list[Example], step: int, state: SamplingState, on_finish: OnFinish
+    ) -> tuple[list[Example], SamplingState]:
         rows = [(self.sources[example.source], example.row) for example in prompts]
         starts = [Conversation(source.messages(row), source.row(row)) for source, row in rows]
-        rollouts = self.agent(self.sampler_at(step), student, starts, step)
+        episodes = self.agent(replace(self.sampler, budget=self.budget(step)), student, starts, step)
         written = []
-        for example, (source, row), rollout in zip(prompts, rows, rollouts, strict=True):
-            assert rollout.transcript
-            teacher_prompt = source.teacher_prompt(row, rollout.transcript.opening)
-            written.append(replace(example, episode=replace(rollout, teacher_prompt=teacher_prompt)))
+        for example, (source, row), episode in zip(prompts, rows, episodes, strict=True):
+            assert episode.transcript
+            teacher_prompt = source.teacher_prompt(row, episode.transcript.opening)
+            written.append(replace(example, episode=replace(episode, teacher_prompt=teacher_prompt)))
             if on_finish:
                 on_finish(written[-1])
-        return written
+        return written, state

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from opd_jax.data.batch import Batch, spread
+from opd_jax.data.batch import Batch, Weight, spread
 from opd_jax.models.feed import MicroBatch, micro_batches
 from opd_jax.models.head import hidden_states, map_chunks
 from opd_jax.models.model import Model, Weights, model_jit, working_copy
@@ -27,7 +27,7 @@ from opd_jax.teachers.interface import Scores, Softmax, Teacher
 from opd_jax.teachers.local import WholeScores
 from opd_jax.training.clock import Clock
 from opd_jax.training.examples import Example
-from opd_jax.training.metrics import Statistics, overlap_statistic, token_statistics, where_measured
+from opd_jax.training.metrics import Statistics, overlap_statistic, token_statistics
 
 Pack = Callable[[list[Example], Teacher, Sequence[Model]], list[MicroBatch]]
 
@@ -40,14 +40,20 @@ class Packer:
     one_length: bool
     part: Part
 
-    def for_update(self, mine: list[Example], batch: list[Example], objective: Objective) -> Pack:
+    def for_update(self, mine: list[Example], batch: list[Example], objective: Objective, mean_length: float) -> Pack:
         """`mine` is this host's share of the update. The loss is divided by the size of all hosts' shares together."""
-        sizes = [example.episode.trained_tokens if self.normalise == "token" else 1 for example in mine]
-        size = sum(self.part.gather(sum(sizes)))
-        horizons = _horizons_by_source(batch, objective)
 
-        def weight(example: Example) -> float:
-            return example.weight / size / (example.episode.trained_tokens if self.normalise == "sequence" else 1)
+        def size(example: Example) -> float:
+            if self.normalise == "sequence":
+                return 1
+            # A divisor that followed this step's random cuts would bias the gradient, so it is the last step's.
+            return example.episode.trained_tokens if example.token_weights is None else mean_length
+
+        divisor, horizons = sum(self.part.gather(sum(map(size, mine)))), _horizons_by_source(batch, objective)
+
+        def weight(example: Example) -> Weight:
+            own = example.weight / divisor / (example.episode.trained_tokens if self.normalise == "sequence" else 1)
+            return own if example.token_weights is None else own * example.token_weights
 
         def pack(examples: list[Example], teacher: Teacher, models: Sequence[Model]) -> list[MicroBatch]:
             episodes, weights = [teacher.for_packing(each.episode) for each in examples], list(map(weight, examples))
@@ -144,7 +150,7 @@ class GradientSum:
         self.positions += batch.on_host.mask.size
         for index, values in batch.unpack(statistics).items():
             self.loss += float(values.pop("loss").sum())
-            self.statistics[examples[index].key] = where_measured(values)
+            self.statistics[examples[index].key] = values
 
 
 def zero_gradients(student: Model) -> Weights:

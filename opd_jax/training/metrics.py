@@ -19,6 +19,7 @@ from opd_jax.objectives.divergences import entropy, pick, top_k_overlap
 from opd_jax.objectives.inputs import LossInputs
 from opd_jax.objectives.vocabulary import Logits
 from opd_jax.parallel.parts import Part
+from opd_jax.rollouts.engine import Counters
 from opd_jax.teachers.interface import Teacher
 from opd_jax.training.examples import Example
 
@@ -28,8 +29,8 @@ _OVERLAP_STRIDE = 32  # `top_k_overlap` costs as much as the loss, so it is take
 Statistics = dict[str, Array]
 _RESERVED = re.compile(
     r"step|loss|grad_norm|learning_rate|skipped_updates|(student|teacher)_entropy|top_k_overlap|sampler_gap"
-    r"|completion_length|stop_rate|(truncated|rollout|padding|kept)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
-    r"|aligned_share|shared_mass|escape_penalty|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
+    r"|completion_length|stop_rate|(truncated|rollout|padding|kept|busy)_share|(reverse_kl|reward|tokens|eval)(/.*)?|tokens_per_second"
+    r"|aligned_share|shared_mass|escape_penalty|lag|sampled_tokens|turns|tool_calls|tool_errors|.*_seconds|(total_)?flops.*"
 )
 
 
@@ -51,6 +52,7 @@ class Outcome(NamedTuple):
     step: int
     examples: list[Example]
     updates: list[Update]
+    sampler: Counters
     seconds: dict[str, float]
 
     def statistics_of(self, example: Example) -> dict[str, np.ndarray]:
@@ -83,46 +85,59 @@ def overlap_statistic(loss_inputs: Callable[[Logits, Any], LossInputs], logits: 
     return {"top_k_overlap": jnp.full(len(logits), jnp.nan).at[::_OVERLAP_STRIDE].set(found)}
 
 
-def where_measured(statistics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """An episode's statistics, without the positions that the teacher could not score or that were skipped."""
-    scored = statistics.get("aligned_share", slice(None))
-    everywhere = ("aligned_share", "shared_mass", "escape_penalty", "student_entropy", "sampler_gap")
-    kept = {name: values if name in everywhere else values[scored] for name, values in statistics.items()}
-    if "top_k_overlap" in kept:
-        kept["top_k_overlap"] = kept["top_k_overlap"][~np.isnan(kept["top_k_overlap"])]
-    return kept
+def where_measured(name: str, statistics: dict[str, np.ndarray]) -> np.ndarray:
+    """The positions of an episode at which that statistic means something."""
+    measured = ~np.isnan(statistics[name]) if name == "top_k_overlap" else np.ones(len(statistics[name]), bool)
+    if name in ("aligned_share", "shared_mass", "escape_penalty", "student_entropy", "sampler_gap"):
+        return measured
+    return measured & statistics.get("aligned_share", True)  # the others need the teacher
+
+
+def _weighted_sums(example: Example, statistics: dict[str, np.ndarray]) -> dict[str, tuple[float, float]]:
+    """The numerator and denominator of each metric. Tokens are weighted as in the loss, to stand for uncut rollouts."""
+    episode = example.episode
+    weights = np.ones(episode.trained_tokens) if example.token_weights is None else example.token_weights
+    sums = {}
+    for name, values in statistics.items():
+        at = where_measured(name, statistics)
+        sums[name] = weights[at] @ values[at], weights[at].sum()
+    if example.sampled:
+        sums["lag"] = example.lag * len(weights), len(weights)
+    else:
+        sums.pop("sampler_gap", None)
+
+    stops = weights[-1] if episode.finished else 0
+    once = {"completion_length": weights.sum(), "stop_rate": stops, "truncated_share": 1 - stops}
+    once |= {"rollout_share": example.sampled} | example.rewards
+    if transcript := episode.transcript:
+        once |= transcript.counts
+        if transcript.reward is not None:
+            once.setdefault("reward", transcript.reward)
+    return sums | {name: (value, 1) for name, value in once.items()}
 
 
 def summarise(outcome: Outcome, source_names: Sequence[str], part: Part, hooked: bool = False) -> dict[str, Any]:
     """Over all hosts, which must call it together."""
     sums: dict[str, float] = defaultdict(float)
-    counts: dict[str, int] = defaultdict(int)
+    counts: dict[str, float] = defaultdict(float)
     tokens: dict[str, int] = defaultdict(int, tokens=0)
     for example in outcome.examples:
         if not example.mine:
             continue
-        episode = example.episode
-        found: dict[str, Any] = outcome.statistics_of(example) | example.rewards
+        found = _weighted_sums(example, outcome.statistics_of(example))
         if hooked:
-            found["kept_share"] = example.weight > 0
-        found |= {"completion_length": episode.trained_tokens, "rollout_share": example.sampled}
-        found |= {"stop_rate": episode.finished, "truncated_share": not episode.finished}
-        if transcript := episode.transcript:
-            found |= transcript.counts
-            if transcript.reward is not None:
-                found.setdefault("reward", transcript.reward)
-        if not example.sampled:
-            found.pop("sampler_gap", None)
-        trained = episode.trained_tokens if example.weight else 0
+            found["kept_share"] = example.weight > 0, 1
+        trained = example.episode.trained_tokens if example.weight else 0
         tokens["tokens"] += trained
         if len(source_names) > 1:
             source = source_names[example.source]
             found |= {f"{name}/{source}": found[name] for name in ("reverse_kl", "reward") if name in found}
             tokens[f"tokens/{source}"] += trained
-        for name, value in found.items():
-            sums[name] += float(np.sum(value, dtype=float))
-            counts[name] += np.size(value)
+        for name, (total, count) in found.items():
+            sums[name] += float(total)
+            counts[name] += float(count)
     sums, counts, tokens = _summed(sums, part), _summed(counts, part), _summed(tokens, part)
+    sampled = {"sampled_tokens": sum(outcome.sampler.drawn), "busy_share": outcome.sampler.busy_share}
     return {
         "step": outcome.step,
         "loss": float(np.mean([update.loss for update in outcome.updates])),
@@ -132,6 +147,7 @@ def summarise(outcome: Outcome, source_names: Sequence[str], part: Part, hooked:
         "padding_share": float(np.mean([update.padding_share for update in outcome.updates])),
         **{name: sums[name] / counts[name] for name in sums if counts[name]},
         **tokens,
+        **(sampled if "lag" in sums else {}),
         **outcome.seconds,
         "tokens_per_second": tokens["tokens"] / outcome.seconds["step_seconds"],
     }
@@ -187,8 +203,9 @@ def sample_texts(outcome: Outcome, source_names: Sequence[str], chat: Chat, coun
         if example.episode.transcript:
             pieces = stretches(example.episode)
             sample["pieces"] = [{"text": chat.decode(ids), "environment": not written} for written, ids in pieces]
-        if len(divergences := outcome.statistics_of(example).get("reverse_kl", ())):
-            sample["reverse_kl"] = float(np.mean(divergences))
+        statistics = outcome.statistics_of(example)
+        if "reverse_kl" in statistics and (at := where_measured("reverse_kl", statistics)).any():
+            sample["reverse_kl"] = float(statistics["reverse_kl"][at].mean())
         samples.append(sample | example.rewards)
     return samples
 

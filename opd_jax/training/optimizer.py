@@ -14,6 +14,7 @@ from opd_jax import extensions
 from opd_jax.errors import UserError
 from opd_jax.models.model import Model, Weights, model_jit
 from opd_jax.training.built_in_optimizers import OPTIMIZERS
+from opd_jax.training.examples import SamplingState
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class State(NamedTuple):
     student: Model
     optimizer: optax.OptState
     ema_teacher: Model | None = None  # with `teacher.ema`, the teacher
+    sampling: SamplingState = SamplingState()
 
     @property
     def consumed(self) -> bool:
@@ -87,9 +89,8 @@ def apply_gradients(state: State, gradients: Weights, optimizer: OptimizerSpec, 
     weightless = state.student.without_weights()  # knows the shardings, and holds no donated array
     donated = state.student.trainable, state.optimizer, state.ema_teacher and state.ema_teacher.trainable
     weights, moments, average = apply_update(donated, gradients, rate, ema, weightless, optimizer)
-    return State(
-        state.student.with_weights(weights), moments, state.ema_teacher and state.ema_teacher.with_weights(average)
-    )
+    ema_teacher = state.ema_teacher and state.ema_teacher.with_weights(average)
+    return State(state.student.with_weights(weights), moments, ema_teacher, state.sampling)
 
 
 @functools.partial(model_jit, static_argnames="optimizer", donate_argnames="donated")

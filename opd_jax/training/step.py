@@ -8,21 +8,28 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from opd_jax.models.model import Model, Weights
 from opd_jax.objectives.objective import Objective
 from opd_jax.parallel.offload import Offload
+from opd_jax.rollouts.engine import Counters
 from opd_jax.teachers.interface import Teacher
 from opd_jax.teachers.local import LocalTeacher, score_inputs
 from opd_jax.training.clock import Clock
-from opd_jax.training.examples import BatchReader, Example, RollOut
+from opd_jax.training.examples import BatchReader, Example, RollOut, SamplingState, with_mean_length
 from opd_jax.training.gradient import Gradient, GradientSettings, GradientSum, Packer
 from opd_jax.training.metrics import Outcome, Update, count_flops, summarise
 from opd_jax.training.optimizer import OptimizerSpec, State, apply_gradients, norm_of
 from opd_jax.training.rewards import Hook, Rewarder
+
+
+class Sampled(NamedTuple):
+    examples: list[Example]
+    sampling: SamplingState  # for the next step
+    counters: Counters
 
 
 @dataclass(frozen=True)
@@ -45,35 +52,40 @@ class Step:
     frozen: Sequence[Weights]  # the teachers' and references' weights, apart from those that the student stands on
 
     def __call__(self, state: State, number: int) -> tuple[State, Outcome]:
-        examples = self.sample(state, number)
+        examples, sampling, counters = self.sample(state, number)
         updates = []
         for index in range(self.updates_per_batch):
             gradient = self.gradient(state, examples, number, index)
             state, update = self.update(state, gradient, number)
             updates.append(update)
-        return state, Outcome(number, examples, updates, self.clock.read())
+        state = state._replace(sampling=with_mean_length(sampling, examples))
+        return state, Outcome(number, examples, updates, counters, self.clock.read())
 
-    def sample(self, state: State, number: int) -> list[Example]:
+    def sample(self, state: State, number: int) -> Sampled:
         """Batch `number`: the student's rollouts with their rewards, then any fixed text."""
         prompts, fixed = self.read_batch(number)
-        tell_teacher, rollouts = functools.partial(self._tell_teacher, number), []
+        tell_teacher, counters = functools.partial(self._tell_teacher, number), list[Counters]()
+        rollouts, sampling = list[Example](), state.sampling
         if prompts:
+            roll_out = replace(self.roll_out, sampler=replace(self.roll_out.sampler, report=counters.append))
             with self.clock.timing("sample"), self._room_to_sample(state):
                 # A hook may drop a rollout or change what the teacher reads, so the teacher then waits for it.
-                rollouts = self.roll_out(state.student, prompts, number, None if self.hook else tell_teacher)
+                rollouts, sampling = roll_out(
+                    state.student, prompts, number, sampling, None if self.hook else tell_teacher
+                )
         if self.reward or self.hook:
             with self.clock.timing("reward"):
                 rollouts = self.reward(rollouts) if self.reward else rollouts
                 rollouts = self.hook(rollouts, number) if self.hook else rollouts
         for example in rollouts + fixed:
             tell_teacher(example)
-        return rollouts + fixed
+        return Sampled(rollouts + fixed, sampling, counters[0] if counters else Counters([]))
 
     def gradient(self, state: State, examples: list[Example], number: int, update: int = 0) -> Gradient:
         """Of the loss on that update's share of the examples. The devices hold one micro-batch's scores at a time."""
         teachers, objective = self.teachers_at(state), replace(self.objective, step=number)
         mine = [example for example in examples if example.update == update and example.mine and example.weight]
-        pack = self.packer.for_update(mine, examples, objective)
+        pack = self.packer.for_update(mine, examples, objective, state.sampling.mean_length)
         # Stop only before the first update; later ones have already changed the weights.
         total = GradientSum(state.student, objective, self.gradient_settings, self.clock, interruptible=update == 0)
         for teacher in dict.fromkeys(teachers):

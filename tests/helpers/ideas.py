@@ -23,6 +23,11 @@ def by_reward(tokens):
     return tokens.reward * kl(tokens.student, tokens.teacher)
 
 
+def above_its_mean(tokens):
+    divergence = kl(tokens.student, tokens.teacher)
+    return divergence * (divergence > tokens.sequence_mean(divergence))
+
+
 def odd_length(response, row, length):
     return length % 2
 

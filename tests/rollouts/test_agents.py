@@ -235,7 +235,7 @@ def test_sampler_and_trainer_agree_across_turns_and_an_equal_teacher_gives_zero_
 def test_earlier_turns_are_not_computed_again(in_lookup, monkeypatch):
     stepper, seen, roll_out = tiny.Stepper("distill", in_lookup | {"batch.samples_per_prompt": 1}), [], Sampler.roll_out
     monkeypatch.setattr(Sampler, "roll_out", lambda *args, **more: seen.append(roll_out(*args, **more)) or seen[-1])
-    episodes = [example.episode for example in stepper.step.sample(stepper.state, 1)]
+    episodes = [example.episode for example in stepper.step.sample(stepper.state, 1).examples]
     given = sum(len(episode.completion) - episode.trained_tokens for episode in episodes)
     assert given
     assert sum(seen[0].counters.drawn) == sum(episode.trained_tokens for episode in episodes)

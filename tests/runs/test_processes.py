@@ -60,7 +60,7 @@ def training(workdir, settings):
 def assert_runs_agree(ours, expected):
     """The same tokens are drawn, and the losses and gradients agree within 1e-4."""
     for line, other in zip(*(tiny.without_times(Run(path).metrics()) for path in (ours, expected)), strict=True):
-        for name in ("padding_share", "top_k_overlap"):  # these follow how the rows are packed
+        for name in ("padding_share", "top_k_overlap", "busy_share"):  # these follow the packing and the slots
             assert (line.pop(name, None) is None) == (other.pop(name, None) is None)
         assert line == pytest.approx(other, rel=1e-4, abs=1e-5)
     ours, expected = tiny.weights_of(ours), tiny.weights_of(expected)

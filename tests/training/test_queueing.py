@@ -51,7 +51,7 @@ def test_the_devices_run_dry_as_often_for_many_micro_batches_as_for_one(distill,
 
     def watch_update(prompts):
         stepper = tiny.Stepper("distill", distill | {"batch.prompts": prompts})
-        examples = stepper.step.sample(stepper.state, 1)
+        examples = stepper.step.sample(stepper.state, 1).examples
         with pytest.MonkeyPatch.context() as monkeypatch:
             watch = Watch(monkeypatch)
             found = stepper.step.gradient(stepper.state, examples, 1)

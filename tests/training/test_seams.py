@@ -24,17 +24,6 @@ def divergences(ours, theirs, episode, teacher_prompt=None):
 
 
 @pytest.fixture(scope="module")
-def eager(tmp_path_factory):
-    """A student that often stops, so that its rollouts are uneven."""
-
-    def favour_stopping(tensors):
-        tensors["model.embed_tokens.weight"][:, 0] += 1
-        tensors["model.embed_tokens.weight"][tiny.TURN_END, 0] += 1.3
-
-    return tiny.edit_weights(tiny.write_model(tmp_path_factory.mktemp("eager") / "model"), favour_stopping)
-
-
-@pytest.fixture(scope="module")
 def everything(eager, teacher, student, prompts):
     return {
         **{"student.model": eager, "teacher.model": teacher, "references.base": student},
@@ -165,7 +154,7 @@ def test_mistakes_are_named(distill, settings, message):
 def test_later_updates_take_their_advantage_from_the_current_student(distill, student, teacher):
     stepper = tiny.Stepper("distill", distill | {"optimizer.updates_per_batch": 2, "optimizer.learning_rate": 0.05})
     step, state = stepper.step, stepper.state
-    examples = step.sample(state, 1)
+    examples = step.sample(state, 1).examples
     state, _ = step.update(state, step.gradient(state, examples, 1), 1)
     losses, theirs = [], tiny.weights_of(teacher)
     for episode in (example.episode for example in examples if example.update == 1):
