@@ -69,7 +69,7 @@ class Horizons:
         return np.where(others > 0, self.total[:length] - self._later(np.ones(length)), 0) / np.maximum(others, 1)
 
     def _later(self, counts: np.ndarray) -> np.ndarray:
-        return lfilter([0, self.discount], [1, -self.discount], counts[::-1])[::-1]
+        return lfilter([0, self.discount], [1, -self.discount], counts[::-1].astype(float))[::-1]
 
 
 def group_centred(rewards: Float[np.ndarray, "prompts samples"]) -> Float[np.ndarray, "prompts samples"]:

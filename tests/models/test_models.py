@@ -15,7 +15,7 @@ from opd_jax.checkpoints.resolve import resolve
 from opd_jax.data.batch import Episode, pack
 from opd_jax.models.architecture import Lora, normalise_config, read_architecture
 from opd_jax.models.flops import Work, flops
-from opd_jax.models.model import add_adapter
+from opd_jax.models.initialise import add_adapter
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.teachers.compare import target_logprobs

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from transformers import AutoTokenizer
 
 import opd_jax
-from opd_jax.config import EnvironmentChoice, Sampling
+from opd_jax.config import EnvironmentChoice
 from opd_jax.data.batch import Episode
 from opd_jax.data.chat import Chat
 from opd_jax.data.conversations import Conversation
@@ -32,7 +32,7 @@ class Scripted:
     """Stands in for the sampler. Each rollout's turns are lists of ids, and all pause together."""
 
     def __init__(self, scripts, stop, limit=2000):
-        self.scripts, self.stop, self.settings = scripts, stop, Sampling(max_new_tokens=limit)
+        self.scripts, self.stop, self.limit = scripts, stop, limit
 
     def __call__(self, model, prompts, step, numbers, on_stop):
         ids, masks = ([[] for _ in prompts] for _ in range(2))

@@ -157,7 +157,7 @@ def test_outputs_that_are_not_finite_are_an_error(teacher):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's pool takes all that is free")
 def test_a_huge_limit_costs_short_rollouts_neither_slots_nor_memory(teacher):
-    config, model = Config(sampling=Sampling(max_new_tokens=32_768)), tiny.load(teacher)
+    config, model = Config(sampling={"max_new_tokens": 32_768}), tiny.load(teacher)
     shape = shape_for(model, config.sampling, 256, 100)
     assert shape.slots == 64
     assert shape.pages * shape.page <= 2 * 32_768
