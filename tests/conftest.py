@@ -79,8 +79,8 @@ def eager(tmp_path_factory):
     """A student that often stops, so that its rollouts are uneven."""
 
     def favour_stopping(tensors):
-        tensors["model.embed_tokens.weight"][:, 0] += 1
-        tensors["model.embed_tokens.weight"][tiny.TURN_END, 0] += 1.3
+        tensors["model.embed_tokens.weight"][:, 0] += 4
+        tensors["model.embed_tokens.weight"][tiny.TURN_END, 0] += 0.7
 
     return tiny.edit_weights(tiny.write_model(tmp_path_factory.mktemp("eager") / "model"), favour_stopping)
 

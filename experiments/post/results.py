@@ -17,8 +17,11 @@ from opd_jax.reports.plots import colour
 from opd_jax.reports.tokens import TokenView
 
 COSTS = {"steps": "steps", "prompts": "prompts", "flops": "student's FLOPs", "all_flops": "FLOPs with the teacher's"}
+AXES = COSTS | {"hours": "predicted H100 hours"}
+DIVERGENCES = ("chat", "kl")
 TITLES = {"reasoning": "Solved", "instructions": "Instructions", "chat": "KL to the original", "lookups": "Solved"}
 TITLES |= {"recall0": "Recall", "recall1": "Recall, second batch", "recall2": "Recall, third batch"}
+TITLES |= {"walks": "Solved", "kl": "KL to the teacher", "ended": "Answers that end"}
 
 
 @dataclass
@@ -90,7 +93,7 @@ class Result:
     def _row(self, arm: Arm) -> dict[str, str]:
         row = {"": arm.label}
         for exam, points in arm.scores.items():
-            form = "{:.3f}" if exam == "chat" else "{:.1%}"
+            form = "{:.3f}" if exam in DIVERGENCES else "{:.1%}"
             row[TITLES[exam]] = _spread(points[-1], form)
             if arm.has_intervals(exam):
                 row[TITLES[exam]] += " ({} to {})".format(*map(form.format, arm.intervals[exam][-1]))
@@ -133,8 +136,8 @@ class Result:
             x, means, low, high = (np.array(each)[self.logarithmic :] for each in (arm.costs[cost], means, low, high))
             axes.plot(x, means, marker="o", markersize=3, **style)
             axes.fill_between(x, low, high, **shade)
-        axes.set(xlabel=COSTS[cost], ylabel=TITLES[exam], xscale="log" if self.logarithmic else "linear")
-        if exam != "chat":
+        axes.set(xlabel=AXES[cost], ylabel=TITLES[exam], xscale="log" if self.logarithmic else "linear")
+        if exam not in DIVERGENCES:
             axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
 
     def _draw_measure(self, axes: Axes, name: str) -> None:
@@ -146,8 +149,10 @@ class Result:
 
 def side_by_side(panels: Sequence[Callable[[Axes], None]]) -> Figure:
     """They share the first one's legend."""
-    figure = Figure(figsize=(max(7, 3.9 * len(panels)), 3.7), dpi=110, layout="constrained")
-    for axes, draw in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+    rows = 2 if len(panels) > 5 else 1
+    across = len(panels) // rows
+    figure = Figure(figsize=(max(7, 3.9 * across), 3.7 * rows), dpi=110, layout="constrained")
+    for axes, draw in zip(figure.subplots(rows, across, squeeze=False).flat, panels, strict=True):
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         draw(axes)

@@ -157,7 +157,7 @@ def write_world(folder: Path, new_people: int) -> None:
     texts = (row.get(key, "") for row in rows for key in ("prompt", "completion", "solution", "text"))
     words = sorted({word for text in texts for word in re.findall(_WORD, text)})
     for name, (width, layers) in SIZES.items():
-        _write_untrained(folder / name, words, width, layers)
+        write_untrained(folder / name, words, width, layers)
 
 
 def _split(
@@ -168,7 +168,7 @@ def _split(
     return {f"{name}/{part}": write_out(rng, chosen) for part, chosen in parts.items()}
 
 
-def _write_untrained(folder: Path, words: list[str], width: int, layers: int) -> None:
+def write_untrained(folder: Path, words: list[str], width: int, layers: int) -> None:
     """A tokenizer of whole words, and a Qwen3 architecture."""
     tokens = ["<end>", "<reply>", "<unknown>", *words]
     tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<unknown>"))
