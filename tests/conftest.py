@@ -80,7 +80,7 @@ def eager(tmp_path_factory):
 
     def favour_stopping(tensors):
         tensors["model.embed_tokens.weight"][:, 0] += 4
-        tensors["model.embed_tokens.weight"][tiny.TURN_END, 0] += 0.7
+        tensors["model.embed_tokens.weight"][tiny.TURN_END, 0] += 1.1
 
     return tiny.edit_weights(tiny.write_model(tmp_path_factory.mktemp("eager") / "model"), favour_stopping)
 

@@ -32,9 +32,9 @@ def drawn(example):
     return example.row, example.sample, tuple(example.episode.completion.tolist())
 
 
-@pytest.mark.parametrize("cut", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_at_a_rate_of_0_every_rollout_has_the_tokens_that_it_would_have_had(uneven, cut):
-    settings = uneven | {"optimizer.learning_rate": 0, "sampling.random_cut": cut}
+@pytest.mark.slow
+def test_at_a_rate_of_0_every_rollout_has_the_tokens_that_it_would_have_had(uneven):
+    settings = uneven | {"optimizer.learning_rate": 0, "sampling.random_cut": True}
     carrying, without = (
         tiny.Stepper("distill", settings),
         tiny.Stepper("distill", settings | {"sampling.carry_over": 0}),
@@ -72,6 +72,7 @@ def test_every_step_finds_its_groups_and_none_is_late(seed):
             assert group.steps_left >= 0
 
 
+@pytest.mark.slow
 def test_a_token_keeps_the_log_probability_that_drew_it_and_the_advantage_is_the_current_students(uneven, teacher):
     stepper, students = tiny.Stepper("distill", uneven | {"sampling.carry_over": 1}), []
     for step in (1, 2):

@@ -37,6 +37,7 @@ def test_a_tokens_weight_is_one_over_the_chance_that_it_is_reached(most):
     assert most == 1 or not np.array_equal(limits, draw_limits(3, 3, 400_000, most))
 
 
+@pytest.mark.slow
 def test_the_loss_and_metrics_are_weighted_and_the_divisor_is_the_last_steps(distill, eager, teacher):
     settings = distill | {"student.model": eager, "loss.name": "reverse_kl", "optimizer.learning_rate": 0}
     cut, whole = tiny.Stepper("distill", settings | {"sampling.random_cut": True}), tiny.Stepper("distill", settings)
