@@ -23,8 +23,8 @@ from opd_jax.data.messages import Transcript
 Ids = Int[np.ndarray, " _tokens"]
 PerPosition = Shaped[Any, "rows length"]  # NumPy on the host, JAX on the device
 Layout = Literal["shared", "packed", "few"]  # prompts shared; whole episodes side by side; or only a few of those
-FEW = 8  # sequences in a row of that layout, with its padding as one
-_SLIGHT_PROMPT = 25  # a prompt is slight beside a completion this many times as long
+FEW = 8  # the most sequences in a row of the layout "few", counting its padding as one
+_LONG_COMPLETION = 25  # a completion this many times as long makes its prompt cheap to repeat
 RowPlan = list[list[int]]  # a row's groups of episodes that share a prompt
 Weight = float | Float[np.ndarray, " _tokens"]  # of an episode's tokens in the loss
 Arrays = TypeVar("Arrays")  # a pytree
@@ -130,7 +130,7 @@ def plan_rows(episodes: Sequence[Episode], chosen: Iterable[int], length: int, l
     def packing_order(member: tuple[int, list[int]]) -> int:
         """Keeps a prompt's episodes together, unless they are so long that repeating the prompt wastes less room."""
         episode, longest = episodes[member[0]], episodes[member[1][0]]
-        is_long = len(longest.completion) > _SLIGHT_PROMPT * episode.prefix_length and 4 * longest.columns > length
+        is_long = len(longest.completion) > _LONG_COMPLETION * episode.prefix_length and 4 * longest.columns > length
         return -len((episode if is_long else longest).completion)
 
     members = [(index, indices) for indices in by_prompt.values() for index in indices]

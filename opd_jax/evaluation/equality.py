@@ -18,6 +18,7 @@ _TRUTH_WORD = rf"({'|'.join(_TRUTH_VALUES)})\b(?! \w)"  # "no solution" does not
 _SCIENTIFIC = re.compile(r"(?<![\w.\\])(\d+(?:\.\d*)?)[eE]\+?(-?\d+)(?![\w.]\d)")
 _EULER = re.compile(r"(?<![a-zA-Z\\])e(?![a-zA-Z])")
 _CHOICE = re.compile(r"\(?([A-J])(?:\)|[.:](?!\d)|$)")
+_SEVERAL_STATEMENTS = re.compile(r"[,;<>]|!=|\b(?:or|and)\b|\\(?:[lgn]eq?|q?quad|land|lor|wedge|vee)\b|\\\\")
 
 _KEEPS_UNITS = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
 _KEEPS_CASE = ConversionConfig(lowercase_symbols=False)
@@ -101,7 +102,7 @@ def _repeats(latex: str, value: Any) -> int:
 def _conclusion(stated: str) -> str:
     """The value that an equation gives its left side, unless it is yet to be solved, as 2x + 1 = 5 is."""
     *sides, value = stated.split("=")
-    if not sides or re.search(r"[,;<>]|!=|\b(?:or|and)\b|\\[lgn]eq?\b", stated) or value.count("{") != value.count("}"):
+    if not sides or _SEVERAL_STATEMENTS.search(stated) or value.count("{") != value.count("}"):
         return stated
     left = sides[-1]
     unsolved = re.fullmatch(r"[a-z\d\s+^{}-]+", left) and len(set(re.findall("[a-z]", left))) == 1

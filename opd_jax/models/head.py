@@ -52,13 +52,13 @@ def map_chunks(
 
         _, new = jax.eval_shape(function, jax.tree.map(lambda x: x[:size], flat))
         blank = jax.tree.map(lambda x: jnp.zeros((mask.size, *x.shape[1:]), x.dtype), new)
-        # XLA may put collectives in the loop, so every shard takes as many turns as the fullest.
+        # XLA may put collectives in the loop, so every shard runs as many chunks as the fullest.
         chunks = jax.lax.pmax(-(-mask.sum() // size), ROW_AXES)
         sums, outputs = jax.lax.fori_loop(0, chunks, step, (jax.tree.map(lambda x: x[0], start), blank))
         sums = jax.tree.map(lambda x: x[None], sums)
         return sums, jax.tree.map(lambda x: x.reshape(*mask.shape, *x.shape[1:]), outputs)
 
-    # Each row shard has a sum of its own. A lone one can add to `total` in place.
+    # Each row shard keeps its own sum. With only one shard, that is `total`, which is then updated in place.
     rows, shards = PartitionSpec(ROW_AXES), row_shards(jax.sharding.get_abstract_mesh())
     start = jax.tree.map(lambda x: x[None] if shards == 1 else jnp.zeros((shards, *x.shape)), total)
     sums, outputs = jax.shard_map(run_shard, in_specs=rows, out_specs=rows, axis_names=set(ROW_AXES), check_vma=False)(

@@ -35,7 +35,7 @@ class Model:
     mesh: Mesh = struct.field(pytree_node=False)
     kernels: Kernels = struct.field(pytree_node=False, default=Kernels())
     joined: int = struct.field(pytree_node=False, default=0)  # in the sampler's copy; see `Projections`
-    # One dict for all the models that stand on these weights, so that taking an array out of it frees the memory.
+    # Models that share frozen weights share this dict, so removing an array from it frees its memory.
     frozen: dict[str, Any] = struct.field(default_factory=dict)
 
     @property

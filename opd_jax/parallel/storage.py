@@ -51,7 +51,7 @@ class Trained:
     """A weight in the computation dtype, whose gradient is wanted in float32."""
 
     value: Array
-    master: Array  # float32; it only takes the gradient; its numbers are never read
+    master: Array  # a float32 stand-in, for which the gradient is taken. Its values are never read
 
 
 def ready(weights: Tree, dtype: str, after: Array | None = None) -> Tree:

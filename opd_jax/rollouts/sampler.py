@@ -25,7 +25,7 @@ from opd_jax.rollouts.scheduler import OnFinish, Scheduler
 from opd_jax.rollouts.shape import SamplerShape
 from opd_jax.rollouts.weights import sampling_copy
 
-_IDLE_SHARE = 1 / 16  # of the slots, at which refilling them is worth a visit to the host
+_IDLE_SHARE = 1 / 16  # of the slots, that must be idle before decoding returns to the host to refill them
 
 
 class Rollouts(NamedTuple):

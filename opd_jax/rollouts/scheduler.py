@@ -110,7 +110,7 @@ class Copy:
             rollout.cached = rollout.length - 1
 
     def _fork(self, slot: int, page: int) -> None:
-        """A new prompt starts with a prefill, so a fork that is the last job is of this prompt."""
+        """Joins the last job if it is a fork. That has the same prompt, as a new one would have added a prefill."""
         if self.jobs and isinstance(self.jobs[-1], Fork):
             self.jobs[-1].targets[slot] = page
         else:
@@ -165,7 +165,7 @@ class Scheduler:
             heapq.heappush(self.waiting, rollout.index)
 
     def _best_copy(self, rollout: Rollout) -> Copy | None:
-        """One that has its prompt, unless that has its share of the work already; or else the emptiest."""
+        """A copy that already holds its prompt and has less than its share of the rollouts; or else the emptiest."""
         share = divide_up(self.unfinished, len(self.copies))
 
         def rank(copy: Copy) -> tuple[bool, int]:

@@ -75,7 +75,7 @@ class Feature(enum.Enum):
 
 
 class Teacher:
-    """This one scores nothing, as in SFT and RL. The step calls these methods in the order that they stand in."""
+    """The base class scores nothing, as in SFT and RL. The step calls these methods in this order."""
 
     models: Sequence[Model] = ()  # on the student's devices. The rows are packed so that they can read them
     unsupported: ClassVar[Mapping[Feature, str]] = {}  # each with the end of the sentence that refuses it

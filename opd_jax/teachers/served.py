@@ -54,8 +54,10 @@ class ServedTeacher(Teacher):
         self.probe, self.server, self.vocabulary = probe, probe.server, probe.server.vocabulary
         self.mesh, self.top_k = mesh, top_k
         self._requests, self._numbers = Ahead(self._ask, DaemonPool(concurrency)), itertools.count(1)
+        self._step = self._probed_step = 0  # 0 outside training
 
     def expect(self, episode: Episode, step: int) -> None:
+        self._step = step
         self._requests.start(episode, step)
 
     def prepare(self, episodes: Sequence[Episode], batches: Sequence[MicroBatch]) -> list[ServedLogprobs]:
@@ -68,8 +70,11 @@ class ServedTeacher(Teacher):
 
     def _checked_replies(self, episodes: Sequence[Episode]) -> list[ServedLogprobs]:
         replies = self._requests.results(episodes)
-        with interruptible():
-            self.probe.check_unchanged()
+        # Once a step: after its first update, a failure could no longer save the last whole step.
+        if self._step != self._probed_step or (episodes and not self._step):
+            with interruptible():
+                self.probe.check_unchanged()
+            self._probed_step = self._step
         return replies
 
     def _ask(self, episode: Episode) -> ServedLogprobs:

@@ -49,14 +49,13 @@ class Step:
     ema: float  # the decay with which the teacher follows the student, or 0
     clock: Clock
     offload: Offload | None  # if the plan found that a larger cache repays it
-    frozen: Sequence[Weights]  # the teachers' and references' weights, apart from those that the student stands on
+    frozen: Sequence[Weights]  # the teachers' and references' weights, apart from any that the student shares
 
     def __call__(self, state: State, number: int) -> tuple[State, Outcome]:
         examples, sampling, counters = self.sample(state, number)
         updates = []
         for index in range(self.updates_per_batch):
-            gradient = self.gradient(state, examples, number, index)
-            state, update = self.update(state, gradient, number)
+            state, update = self.update(state, self.gradient(state, examples, number, index), number)
             updates.append(update)
         state = state._replace(sampling=with_mean_length(sampling, examples))
         return state, Outcome(number, examples, updates, counters, self.clock.read())

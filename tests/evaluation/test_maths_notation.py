@@ -5,6 +5,7 @@ from opd_jax.evaluation.maths import grade_maths
 WRONG_IN_A_BOX = r"""
 3 | 3t
 3t | 3
+x=3 \quad y=5 | 5
 3 t | 3
 3s | 3t
 2ab | 2

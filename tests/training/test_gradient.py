@@ -211,6 +211,19 @@ def step(model, moments, gradient, loss=1.0, **settings):
     return after.student, after.optimizer
 
 
+def test_weights_that_are_stored_in_bfloat16_still_get_their_gradient(student, teacher):
+    ours, theirs, episodes, objective = (
+        tiny.load(student),
+        tiny.load(teacher),
+        random_episodes(0),
+        Objective.of("reverse_kl"),
+    )
+    narrow = ours.with_weights({name: weight.astype(jnp.bfloat16) for name, weight in ours.weights.items()})
+    assert_close(
+        gradients_of(narrow, theirs, episodes, objective)[1], gradients_of(ours, theirs, episodes, objective)[1], 0.05
+    )
+
+
 def test_small_updates_add_up_under_bfloat16_computation(student):
     model = tiny.load(student, "bfloat16")
     model = model.with_weights(jax.tree.map(jnp.ones_like, model.weights))

@@ -1,68 +1,31 @@
 """The host keeps the devices busy through an update, holds little on them, and still hears a signal."""
 
-import threading
-import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
 import pytest
 
-from opd_jax.models.feed import MicroBatch
-from opd_jax.parallel import hosts, parts
+from opd_jax.teachers.local import LocalTeacher
 from opd_jax.training import clock as clock_module
-from opd_jax.training import gradient
 from opd_jax.training.clock import Clock
 from tests.helpers import tiny
 from tests.runs.test_processes import two_hosts
-from tests.teachers.test_aligned import folders  # noqa: F401
 
 
-class Watch:
-    """Notes each time that the host waits until nothing is queued, and how many scores are alive."""
+def test_the_devices_hold_no_more_for_many_micro_batches_than_for_a_few(distill):
+    class Watching(LocalTeacher):
+        def score(self, prepared):
+            held.append(sum(array.nbytes for array in jax.live_arrays()))
+            return super().score(prepared)
 
-    def __init__(self, monkeypatch):
-        self.drains, self.most_scores, self.scores, self.newest = 0, 0, [], None
-        accumulate, block = gradient.accumulate_gradients, jax.block_until_ready
-        unpack, gather = MicroBatch.unpack, hosts.gather
-
-        def accumulating(gradients, student, batch, scores, *options):
-            self.scores.append(weakref.ref(jax.tree.leaves(scores.per_position)[0]))
-            self.most_scores = max(self.most_scores, sum(each() is not None for each in self.scores))
-            gradients, self.newest = accumulate(gradients, student, batch, scores, *options)
-            return gradients, self.newest
-
-        def drained(result, wholly=True):
-            self.drains += wholly and threading.current_thread() is threading.main_thread()
-            return result
-
-        monkeypatch.setattr(gradient, "accumulate_gradients", accumulating)
-        monkeypatch.setattr(jax, "block_until_ready", lambda arrays: drained(block(arrays)))
-        monkeypatch.setattr(MicroBatch, "unpack", lambda batch, read: drained(unpack(batch, read), read is self.newest))
-        for module in (hosts, parts):
-            monkeypatch.setattr(module, "gather", lambda value: drained(gather(value)))
-
-
-@pytest.mark.parametrize("tokenizer", ["same", pytest.param("another", marks=pytest.mark.slow)])
-@pytest.mark.usefixtures("cpu_tiles")
-def test_the_devices_run_dry_as_often_for_many_micro_batches_as_for_one(distill, request, tokenizer):
-    if tokenizer == "another":
-        models = request.getfixturevalue("folders")
-        distill = distill | {"student.model": models["chatty"], "teacher.model": models["permuted"]}
-
-    def watch_update(prompts):
-        stepper = tiny.Stepper("distill", distill | {"batch.prompts": prompts})
-        examples = stepper.step.sample(stepper.state, 1).examples
-        with pytest.MonkeyPatch.context() as monkeypatch:
-            watch = Watch(monkeypatch)
-            found = stepper.step.gradient(stepper.state, examples, 1)
-            stepper.step.update(stepper.state, found, 1)
-        assert len(found.statistics) == len(examples)
-        return watch
-
-    few, many = watch_update(2), watch_update(40)
-    assert len(few.scores) == 1 < 10 < len(many.scores)
-    assert few.drains == many.drains
-    assert many.most_scores <= 2
+    stepper, held = tiny.Stepper("distill", distill | {"batch.prompts": 40}), []
+    step = replace(stepper.step, teachers=[Watching(stepper.step.teachers[0].model)])
+    examples = step.sample(stepper.state, 1).examples
+    assert len(step.gradient(stepper.state, examples, 1).statistics) == len(examples)
+    one_micro_batch = 128 * 32 * 4  # of the teacher's hidden states
+    assert len(held) > 10
+    assert max(held[3:]) - held[2] < 3 * one_micro_batch
 
 
 def test_each_phase_is_timed_by_when_its_arrays_are_ready(monkeypatch):

@@ -1,4 +1,4 @@
-"""Threads for code that may never return. Unlike an executor's, they do not keep the process from ending."""
+"""Threads for an environment's code, which may be async, and may have to be stopped."""
 
 import asyncio
 import ctypes
@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from opd_jax.parallel.signals import interruptible
+from opd_jax.parallel.threads import DaemonPool
 
 Result = TypeVar("Result")
 
@@ -97,10 +98,7 @@ def _allow_many_files() -> None:
 
 
 def in_background(job: Callable[[], Result]) -> Future[Result]:
-    worker = Worker()
-    future = worker.submit(job)
-    worker.close()
-    return future
+    return DaemonPool(1).submit(job)
 
 
 def results_of(futures: Sequence[Future[Result]]) -> list[Result]:
