@@ -15,6 +15,7 @@ _EXPORTS = {
     "errors": ("UserError",),
     "config": ("default_config", "load_config"),
     "runs.loop": ("train",),
+    "runs.watch": ("watch",),
     "studies.sweep": ("sweep",),
     "studies.by_hand": ("Steps",),
     "studies.tune": ("tune",),

@@ -75,6 +75,8 @@ class Settings(pydantic.BaseModel):
         known = list(flatten(cls().model_dump()))
         if key.startswith("mixture."):
             known = [f"{key.rpartition('.')[0]}.{name}" for name in MixedSource.model_fields]
+        if key.startswith("eval.named."):
+            known = [f"{key.rpartition('.')[0]}.{name}" for name in Evaluation.model_fields]
         close = difflib.get_close_matches(key, known, n=1)
         hint = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists them all."
         raise UserError(f"There is no setting {key}. {hint}")
@@ -260,7 +262,7 @@ class Inference(Generation, ChatFormat):
     )
 
 
-class TasksInTraining(Generation):
+class EvaluationOptions(Generation):
     """What is left unset follows the training's own settings."""
 
     max_new_tokens: NonNegativeInt = 0
@@ -270,13 +272,38 @@ class TasksInTraining(Generation):
     tool_timeout: PositiveFloat | None = None  # type: ignore[assignment]
     temperature: NonNegativeFloat | None = None  # type: ignore[assignment]
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None  # type: ignore[assignment]
+    every: NonNegativeInt = 0
+
+
+class Evaluation(EvaluationOptions):
+    task: str = ""
+    data: Location = ""
+
+    @pydantic.model_serializer(mode="wrap")
+    def _only_what_was_set(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The rest follows `eval.`, and must still do so when a saved config is read back."""
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+class TasksInTraining(EvaluationOptions):
     tasks: str = ""
     data: dict[str, Location] = {}
-    every: NonNegativeInt = 0
+    named: dict[str, Evaluation] = {}
 
     @property
     def task_names(self) -> list[str]:
         return [name.strip() for name in self.tasks.split(",") if name.strip()]
+
+    @property
+    def evaluations(self) -> dict[str, Evaluation]:
+        """Those of `tasks`, then the named ones, each with the settings here as its defaults."""
+        own = {
+            task: {"task": task, "data": self.data.get(task) or self.data.get(task.rpartition(":")[2], "")}
+            for task in self.task_names
+        }
+        own |= {label: evaluation.model_dump() for label, evaluation in self.named.items()}
+        shared = self.changed(*EvaluationOptions.model_fields)
+        return {name: Evaluation.read(shared | settings) for name, settings in own.items()}
 
 
 class Config(Settings):

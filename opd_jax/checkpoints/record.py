@@ -53,6 +53,8 @@ def experiment_settings(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_location(key: str) -> bool:
+    if key.startswith("eval.named."):
+        return key.endswith(".data")
     return key.startswith(("eval.data.", "references.")) or (key.endswith(_LOCATIONS) and ".options." not in key)
 
 

@@ -20,7 +20,7 @@ from opd_jax.caches import pruned_cache
 from opd_jax.checkpoints import store
 from opd_jax.checkpoints.huggingface import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, Tensors
 from opd_jax.checkpoints.integrity import not_finite
-from opd_jax.checkpoints.run import Run
+from opd_jax.checkpoints.run import Run, sweep_runs
 from opd_jax.checkpoints.scores import best_checkpoint
 from opd_jax.checkpoints.stored import ServedModel, StoredModel
 from opd_jax.checkpoints.usage import usage_in_format_1
@@ -77,10 +77,15 @@ def _resolve(name: str, chain: _Chain) -> StoredModel:
             stored = _from_run(path, version, chain)
         elif path.parent.name == "checkpoints" and (path / "metadata").is_dir():
             stored = _from_run(path.parent.parent, path.name, chain)
+        elif version == "best" and (runs := sweep_runs(path)):
+            run, step = best_checkpoint(runs)
+            stored = _from_run(run.path, str(step), chain)
         elif is_remote(path):
             stored = _from_bucket(path, chain)
         elif path.is_dir() and not version:
             stored = _from_folder(path, str(path), chain)
+        elif version == "best" and path.is_dir():
+            raise UserError("only a run or a sweep has a best checkpoint, and this folder holds no run.")
         elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", stem):
             stored = _from_hub(stem, version, chain)
         else:
@@ -149,7 +154,7 @@ def _config_file(model: str, files: list[str]) -> Path | None:
 def _from_run(run: Path, version: str, chain: _Chain) -> StoredModel:
     steps = store.saved_steps(run)
     if version == "best":
-        version = str(best_checkpoint(Run(run)))
+        version = str(best_checkpoint([Run(run)])[1])
     if not steps or (version and version not in map(str, steps)):
         raise UserError(f"the run has no such checkpoint. Its saved steps: {', '.join(map(str, steps)) or 'none'}.")
     step = int(version or steps[-1])
@@ -250,7 +255,7 @@ def _from_folder(
     if (folder / ADAPTER_CONFIG).exists():
         return _from_adapter(folder, name, tensors([ADAPTER_FILE]), chain)
     if not (folder / "config.json").exists():
-        raise UserError("the folder has no config.json, adapter_config.json or checkpoints.")
+        raise UserError("the folder has no config.json, adapter_config.json or checkpoints. For a sweep, add @best.")
     source = read_json(folder / "config.json")
     config = normalise_config({key: value for key, value in source.items() if key != PADDED_ROWS})
     padding = max(0, source.get(PADDED_ROWS, 0) - config["vocab_size"])  # put back, so that the tables shard evenly

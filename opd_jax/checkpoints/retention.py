@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from orbax.checkpoint import checkpoint_managers as policies
 
-from opd_jax.checkpoints import store
+from opd_jax.checkpoints import store, watchers
 from opd_jax.config import Checkpointing
 from opd_jax.files import replacing
 
@@ -38,7 +38,7 @@ def thin_out(run: Path, settings: Checkpointing, best: Collection[int] = ()) -> 
     """Counts only whole checkpoints, so a failed save never costs a good one."""
     steps, every = store.saved_steps(run), settings.keep_weights_every
     whole = [policies.LatestN(settings.keep), policies.CustomSteps(marked(run, "finished"))]
-    weights = [*whole, policies.CustomSteps([*marked(run, "needed"), *best])]
+    weights = [*whole, policies.CustomSteps([*marked(run, "needed"), *best, *watchers.held(run, steps)])]
     if every == 1:
         weights.append(policies.CustomSteps(list(set(steps) - set(marked(run, "passing")))))
     elif every:

@@ -91,10 +91,15 @@ class Run:
             metrics.writelines(map(json_line, kept))
 
 
+def sweep_runs(folder: Path) -> list[Run]:
+    """The runs directly inside `folder`."""
+    return [run for path in sorted(folder.glob("*"), key=str) if (run := Run(path)).exists]
+
+
 def find_runs(folder: str | Path) -> list[Run]:
     """The run in `folder`, or those of the sweep there."""
     top = Run(folder)
-    runs = [top] if top.exists else [run for path in sorted(top.path.glob("*"), key=str) if (run := Run(path)).exists]
+    runs = [top] if top.exists else sweep_runs(top.path)
     if not runs:
         raise UserError(f"{folder} is neither a run nor a folder of runs.")
     return runs

@@ -1,7 +1,7 @@
 """The scores in a run's evaluations, and the checkpoint that has the best."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.store import saved_steps
@@ -17,6 +17,11 @@ def measure_of(result: Mapping[str, Any]) -> str:
     return next(name for name in MORE_IS_BETTER if name in result)
 
 
+def name_of(result: Mapping[str, Any]) -> str:
+    """The evaluation's label under eval.named, or else its task."""
+    return result.get("name") or result["task"]
+
+
 def read_results(run: Run, label: str) -> Results:
     results = {}
     for file in run.evaluation_files():
@@ -27,24 +32,48 @@ def read_results(run: Run, label: str) -> Results:
     return results
 
 
+def _merit(result: Mapping[str, Any]) -> float:
+    name = measure_of(result)
+    return result[name] if MORE_IS_BETTER[name] else -result[name]
+
+
 def best_step(results: Results, among: Collection[int]) -> int | None:
     """Of equals, the earliest."""
-
-    def merit(step: int) -> float:
-        name = measure_of(results[step])
-        return results[step][name] if MORE_IS_BETTER[name] else -results[step][name]
-
-    return max(sorted(results.keys() & among), key=merit, default=None)
+    return max(sorted(results.keys() & among), key=lambda step: _merit(results[step]), default=None)
 
 
-def best_checkpoint(run: Run) -> int:
-    """By the first of the run's `eval.tasks`, or else by the one evaluation that it has."""
-    labels = run.record.get("evaluations", [])[:1] or sorted({file.parent.name for file in run.evaluation_files()})
-    steps = {label: best_step(read_results(run, label), saved_steps(run.path)) for label in labels}
-    found = {step for step in steps.values() if step}
-    if not found:
+def best_checkpoint(runs: Sequence[Run]) -> tuple[Run, int]:
+    """Of one run, or of a sweep's. Runs with no evaluated checkpoint are passed over."""
+    bests = {run: best for run in runs if (best := _best_by_label(run))}
+    if not bests:
         raise UserError("none of its checkpoints has been evaluated. Run `opd eval --all-checkpoints` first.")
-    if len(found) > 1:
-        choices = ", ".join(f"@{step} by {label}" for label, step in steps.items() if step)
+    labels = sorted(set.intersection(*map(set, bests.values())))
+    if not labels:
+        choices = ", ".join(f"{run.path.name} by {' and '.join(best)}" for run, best in bests.items())
+        raise UserError(f"its runs were evaluated in different ways, so cannot be ranked. Choose one: {choices}.")
+
+    def winner(label: str) -> tuple[Run, int]:
+        run = max(bests, key=lambda run: bests[run][label].merit)
+        return run, bests[run][label].step
+
+    winners = {label: winner(label) for label in labels}
+    if len(set(winners.values())) > 1:
+        choices = ", ".join(f"{run.path.name}@{step} by {label}" for label, (run, step) in winners.items())
         raise UserError(f"its evaluations disagree on the best checkpoint. Choose one: {choices}.")
-    return found.pop()
+    return winners[labels[0]]
+
+
+class _Best(NamedTuple):
+    step: int
+    merit: float
+
+
+def _best_by_label(run: Run) -> dict[str, _Best]:
+    """By the first evaluation in the run's config, or else by each that it has been given since."""
+    labels = run.record.get("evaluations", [])[:1] or sorted({file.parent.name for file in run.evaluation_files()})
+    steps, found = saved_steps(run.path), {}
+    for label in labels:
+        results = read_results(run, label)
+        if step := best_step(results, steps):
+            found[label] = _Best(step, _merit(results[step]))
+    return found

@@ -26,7 +26,10 @@ def usage_of(config: Config, longest_fixed_text: int) -> dict[str, Any]:
         usage[name] = values.pop() if len(values) == 1 else getattr(config.data, name)
     share = config.batch.rollout_share
     usage["max_new_tokens"] = max(config.sampling.max_new_tokens * (share > 0), longest_fixed_text * (share < 1))
-    return usage | {"tasks": dict.fromkeys(config.eval.task_names, config.eval.changed(*_OF_A_TASK))}
+    tasks: dict[str, Any] = {}
+    for each in config.eval.evaluations.values():  # a task that is evaluated twice gets only the shared settings
+        tasks[each.task] = (config.eval if each.task in tasks else each).changed(*_OF_A_TASK)
+    return usage | {"tasks": tasks}
 
 
 def usage_in_format_1(record: Mapping[str, Any]) -> dict[str, Any]:

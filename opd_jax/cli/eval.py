@@ -18,13 +18,16 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--task",
         required=True,
-        help="aime24, aime25, math500, gsm8k, ifeval, qa, kl, loss, environment or FILE.py:NAME",
+        help="aime24, aime25, math500, gsm8k, ifeval, qa, math, exact_match, kl, loss, environment or FILE.py:NAME",
     )
     parser.add_argument("--data", default="", metavar="FILE", help="problems, in place of the task's hub data set")
     parser.add_argument("--teacher", default="", metavar="MODEL", help="for the task kl")
     flags.add_teacher_url(parser)
     parser.add_argument(
         "--all-checkpoints", action="store_true", help="of the run or sweep that --model names, into RUN/evaluations/"
+    )
+    parser.add_argument(
+        "--watch", action="store_true", help="the same for one live run, as its checkpoints appear, until it ends"
     )
     parser.add_argument("--out", metavar="FILE.json", help="write the scores, settings and every response here")
     flags.add_inference_flags(parser)
@@ -37,10 +40,13 @@ def run(arguments: Namespace) -> None:
 
     out = arguments.out and output_file(arguments.out, arguments.overwrite, flags.inputs(arguments))
     task, options = (arguments.task, arguments.data), flags.inference_options(arguments)
-    if arguments.responses and (arguments.all_checkpoints or arguments.teacher or arguments.teacher_url):
-        raise UserError("--all-checkpoints and --teacher go with --model, not --responses.")
-    if arguments.all_checkpoints:
-        result = opd_jax.evaluate_checkpoints(
+    if arguments.responses and (
+        arguments.all_checkpoints or arguments.watch or arguments.teacher or arguments.teacher_url
+    ):
+        raise UserError("--all-checkpoints, --watch and --teacher go with --model, not --responses.")
+    if arguments.all_checkpoints or arguments.watch:
+        evaluate = opd_jax.watch if arguments.watch else opd_jax.evaluate_checkpoints
+        result = evaluate(
             arguments.model, *task, arguments.teacher, arguments.overwrite, arguments.teacher_url, **options
         )
     else:

@@ -1,4 +1,4 @@
-"""Run a grid of settings, one run directory each."""
+"""Run a grid or a list of settings, one run directory each."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -11,7 +11,10 @@ from opd_jax.errors import UserError
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_config_flags(parser)
-    parser.add_argument("--grid", action="append", required=True, metavar="KEY=A,B,C", help="may be repeated")
+    parser.add_argument("--grid", action="append", default=[], metavar="KEY=A,B,C", help="may be repeated")
+    parser.add_argument(
+        "--cells", metavar="FILE", help="a JSON list of settings, one object for each cell, crossed with any --grid"
+    )
     parser.add_argument(
         "--gpus", nargs="+", default=[], metavar="IDS", help="run side by side, as in 0 1 2 3 or 0,1 2,3"
     )
@@ -29,7 +32,9 @@ def run(arguments: Namespace) -> None:
     grid: dict[str, list[str]] = {}
     for key, values in (flags.key_value(text, "--grid") for text in arguments.grid):
         grid.setdefault(key, []).extend(value.strip() for value in values.split(","))
-    cells = opd_jax.sweep(arguments.config, flags.workdir(arguments), grid, arguments.overrides, arguments.gpus)
+    cells = opd_jax.sweep(
+        arguments.config, flags.workdir(arguments), grid, arguments.overrides, arguments.gpus, arguments.cells
+    )
     if is_leader():
         Console(markup=False, emoji=False, width=1000).print(
             results_table(cells)

@@ -19,7 +19,7 @@ from opd_jax.errors import UserError
 from opd_jax.evaluation.held_out import HeldOutLoss
 from opd_jax.evaluation.prepared import PreparedTask
 from opd_jax.evaluation.score import resolve_teacher
-from opd_jax.evaluation.tasks import Task, headline
+from opd_jax.evaluation.tasks import Task, check_task, headline
 from opd_jax.files import read_json, write_json
 from opd_jax.parallel import hosts
 from opd_jax.rollouts.generate import loader_for, resolve_for_inference
@@ -37,6 +37,7 @@ class TaskRunner:
         self.name, self.data, self.options = task, str(data), Inference.read(options)
         if (teacher or teacher_url) and task != "kl":
             raise UserError(f"The task {task} does not use a teacher. Leave out --teacher.")
+        check_task(task, self.data)
         self.teachers = [resolve_teacher(teacher, teacher_url, self.options)] if teacher else []
         self._tasks: dict[str, Task] = {}
         self._loaded: dict[tuple[Mesh, str], Loader] = {}  # which holds the teacher's weights
@@ -83,7 +84,7 @@ class TaskRunner:
             lambda: {key: value for key, value in read_json(file).items() if rows or key != "rows"}
         )
         say(f"{model}  {headline(result)}{'  (done before)' * earlier}")
-        return result
+        return result | {"label": prepared.label}
 
 
 def evaluate(

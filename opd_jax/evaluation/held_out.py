@@ -14,7 +14,7 @@ from opd_jax.data.scan import Reader
 from opd_jax.data.sources import Conversations, Documents
 from opd_jax.errors import UserError
 from opd_jax.evaluation.statistics import mean_per_token
-from opd_jax.evaluation.tasks import label_of
+from opd_jax.evaluation.tasks import check_task, label_of
 from opd_jax.models.model import Model
 from opd_jax.parallel.parts import my_part
 from opd_jax.teachers.compare import token_logprobs
@@ -26,8 +26,7 @@ class HeldOutLoss:
     teacher = None
 
     def __init__(self, data: str, settings: Generation, usage: Usage, chat: Chat, model: StoredModel, dtype: str):
-        if not data:
-            raise UserError("The task loss has no data of its own. Give --data, or in training eval.data.loss.")
+        check_task("loss", data)
         context = model.architecture.context
         source = as_trained(settings, usage, "loss").part(
             Source, path=data, max_prompt_tokens=context, max_tokens=context

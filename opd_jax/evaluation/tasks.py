@@ -1,14 +1,15 @@
 """A task is a set of problems and a way to score answers to them."""
 
 import hashlib
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from opd_jax.checkpoints.scores import measure_of
+from opd_jax.checkpoints.scores import measure_of, name_of
 from opd_jax.checkpoints.usage import Usage, as_trained, check_environment
-from opd_jax.config import Generation, Sampling, Source
+from opd_jax.config import Generation, Sampling, Source, TasksInTraining
 from opd_jax.data.conversations import read_prompts
 from opd_jax.data.hidden import hidden_columns
 from opd_jax.errors import UserError
@@ -38,20 +39,39 @@ TASKS = {
     "gsm8k": Recipe("math", "openai/gsm8k", "main", "test", MATHS_SUFFIX),
     "ifeval": Recipe("ifeval", "google/IFEval"),
     "qa": Recipe("contains"),
+    "math": Recipe("math"),
+    "exact_match": Recipe("exact_match"),
     "environment": Recipe("environment"),
     "kl": Recipe(""),  # the teacher scores it
 }
 
 
+def check_task(name: str, data: str, data_key: str = "") -> None:
+    """`data_key` is the setting that gives the data in training."""
+    if name not in (*TASKS, "loss") and ":" not in name:
+        raise UserError(f"There is no task {name}. Choose {', '.join(TASKS)}, loss, or your own as FILE.py:NAME.")
+    if not data and not (name in TASKS and TASKS[name].hub_id):
+        key = data_key or f"eval.data.{name.rpartition(':')[2]}"
+        raise UserError(f"The task {name} has no data of its own. Give --data, or in training {key}.")
+
+
+def check_named(settings: TasksInTraining) -> None:
+    for label, evaluation in settings.named.items():
+        key = f"eval.named.{label}"
+        if not re.fullmatch(r"[\w-]{1,64}", label):
+            raise UserError(f"{key}: a label may hold only letters, digits, - and _, and at most 64 of them.")
+        if label in (task.rpartition(":")[2] for task in settings.task_names):
+            raise UserError(f"{key} has the name of one of eval.tasks. Choose another label.")
+        if not evaluation.task:
+            raise UserError(f"{key} has no task. Name it with --config.{key}.task=TASK.")
+        check_task(evaluation.task, evaluation.data, f"{key}.data")
+
+
 class Task:
     def __init__(self, name: str, data: str, settings: Generation, usage: Usage | None = None):
         """What `settings` leave unset is taken from the model's `usage`, and then from the task's recipe."""
-        if name not in TASKS and ":" not in name:
-            raise UserError(f"There is no task {name}. Choose {', '.join(TASKS)}, loss, or your own as FILE.py:NAME.")
+        check_task(name, data)
         recipe = TASKS.get(name, Recipe(name))
-        if not data and not recipe.hub_id:
-            key = f"eval.data.{name.rpartition(':')[2]}"
-            raise UserError(f"The task {name} has no data of its own. Give --data, or in training {key}.")
         self.name, self.data = name, data or recipe.hub_id
         check_environment(settings, usage or {})
         self.limit_was_given = "max_new_tokens" in settings.model_fields_set
@@ -89,6 +109,7 @@ class Task:
             return np.array([row[key] for row in rows], float).reshape(-1, samples)
 
         result = {"task": self.name, "data": self.data, "problems": len(self.problems), "samples": samples}
+        result["data_checksum"] = checksum(row.values for _, row in self.problems)
         if self.grader:
             result |= self._scores(by_problem("correct"), rows)
         else:
@@ -135,7 +156,7 @@ def label_of(name: str, *identity: object) -> str:
 def headline(result: dict[str, Any]) -> str:
     name = measure_of(result)
     shown = "{:.1%}".format if name == "accuracy" else "{:.3f}".format
-    parts = [f"{result['task']}: {name} {'at least ' * result.get('lower_bound', False)}{shown(result[name])}"]
+    parts = [f"{name_of(result)}: {name} {'at least ' * result.get('lower_bound', False)}{shown(result[name])}"]
     if result["interval"]:
         parts[0] += " (95% interval {} to {})".format(*map(shown, result["interval"]))
     parts.append(f"{result['problems']} problems x {result['samples']}")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opd_jax.checkpoints.record import flat_settings
 from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.scores import MORE_IS_BETTER, measure_of, read_results
 from opd_jax.errors import UserError
@@ -28,6 +29,12 @@ class Measure(NamedTuple):
     title: str
     is_share: bool = False
     better: int = 0  # for a score: 1 if more is better, and -1 if less is
+    tag: str = ""  # for a score: eval/NAME/KEY, as in TensorBoard
+
+    @property
+    def column(self) -> str:
+        """Its name in a CSV file."""
+        return self.tag or self.name
 
 
 class Reading(NamedTuple):
@@ -53,6 +60,7 @@ class Point(NamedTuple):
 class Chart(NamedTuple):
     measure: Measure
     curves: list[list[Point]]  # one per group; empty where a group lacks the measure
+    readings: dict[Run, list[Reading]]  # that the curves are the means of, in order of step
 
     def best(self, curve: list[Point]) -> Point:
         """Of a score: the first step, from 0, with the best mean. A step that some runs lack does not count."""
@@ -60,20 +68,33 @@ class Chart(NamedTuple):
 
 
 def make_charts(groups: list[RunGroup]) -> list[Chart]:
-    found: dict[Measure, list[list[Reading]]] = defaultdict(lambda: [[] for _ in groups])
-    for index, group in enumerate(groups):
-        for run in group.runs:
-            for reading in _readings(run):
-                found[reading.measure][index].append(reading)
+    found: dict[Measure, dict[Run, list[Reading]]] = defaultdict(dict)
+    for run in (run for group in groups for run in group.runs):
+        for reading in _readings(run):
+            found[reading.measure].setdefault(run, []).append(reading)
 
     titles = Counter(measure.title for measure in found)
     charts = []
     for measure in sorted(found, key=_position):
-        curves = [_curve(readings) for readings in found[measure]]
-        if titles[measure.title] > 1:  # one task, evaluated in ways that cannot be compared
-            measure = measure._replace(title=f"{measure.title} ({measure.name.removeprefix('eval/')})")
-        charts.append(Chart(measure, curves))
+        by_run = found[measure]
+        curves = [_curve([reading for run in group.runs for reading in by_run.get(run, ())]) for group in groups]
+        if measure.tag and titles[measure.title] > 1:  # one task, evaluated in ways that cannot be compared
+            title, key = f"{measure.title} ({measure.name.rpartition('-')[2]})", measure.tag.rpartition("/")[2]
+            measure = measure._replace(title=title, tag=f"{measure.name}/{key}")
+        charts.append(Chart(measure, curves, by_run))
     return charts
+
+
+def main_charts(charts: list[Chart]) -> list[Chart]:
+    """Those by which a paper compares runs: the scores, or without any the KL and the reward, or else the loss."""
+    scores = [chart for chart in charts if chart.measure.better]
+    logged = [chart for chart in charts if chart.measure.name in ("reverse_kl", "reward")]
+    return scores or logged or [chart for chart in charts if chart.measure.name == "loss"]
+
+
+def is_final(point: Point, group: RunGroup) -> bool:
+    """Whether every run of the group has a value there, and has no steps left to take."""
+    return point.runs == len(group.runs) and point.step >= flat_settings(group.runs[0].record)["steps"]
 
 
 def _position(measure: Measure) -> tuple[int, str]:
@@ -110,13 +131,14 @@ def _readings(run: Run) -> list[Reading]:
     for label in {file.parent.name for file in run.evaluation_files()}:
         for step, result in read_results(run, label).items():
             key = measure_of(result)
-            title = f"Evaluation {result.get('task', label)}: {key.replace('reverse_kl', 'reverse KL')}"
-            measure = Measure(f"eval/{label}", title, key == "accuracy", 1 if MORE_IS_BETTER[key] else -1)
+            name, better = label.rpartition("-")[0], 1 if MORE_IS_BETTER[key] else -1
+            title = f"{name} {key.replace('reverse_kl', 'reverse KL')}"
+            measure = Measure(f"eval/{label}", title, key == "accuracy", better, f"eval/{name}/{key}")
             low, high = result.get("interval") or (math.nan, math.nan)
             if _is_finite(result[key]):
                 bound = result.get("lower_bound", False)
                 readings.append(Reading(measure, step, flops.get(step, math.nan), result[key], (low, high), bound))
-    return readings
+    return sorted(readings, key=lambda reading: reading.step)
 
 
 def _measure(name: str, record: dict[str, Any]) -> Measure | None:

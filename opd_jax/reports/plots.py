@@ -1,7 +1,11 @@
-"""Draws a chart twice: against steps and against FLOPs."""
+"""Figures at the size of a printed page: a chart against steps and FLOPs, or its final values against a setting."""
 
 import io
+import math
+import textwrap
+from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
@@ -9,50 +13,132 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from opd_jax.reports.curves import Chart, Point
+from opd_jax.console import printable
+from opd_jax.reports.curves import Chart, Point, is_final
+from opd_jax.reports.groups import RunGroup
+from opd_jax.reports.series import Axis
 
+FORMATS = ("png", "pdf", "svg")
 _COLOURS = [to_hex(colormaps["tab10"](index)) for index in range(10)]
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
+_MARKERS = "osDv^PX"  # which tell lines apart in black and white
 _MOST_MARKERS = 30
 _LOG_SCALE_RATIO = 20  # of the dearest group's FLOPs to the cheapest's
-_LEGEND_CHARACTERS = 110  # that fit across a figure
+_PAGE_INCHES, _COLUMN_INCHES = 7.5, 3.5
+_CHARACTERS_PER_INCH = 15
+# TeX would read users' text as code, and publishers refuse the Type 3 fonts that a PDF gets by default.
+_STYLE: Any = {"font.size": 9, "text.usetex": False, "pdf.fonttype": 42, "svg.fonttype": "none"}
 
 
 def colour(group: int) -> str:
     return _COLOURS[group % len(_COLOURS)]
 
 
-def plot(chart: Chart, labels: list[str]) -> Figure:
+def dashes(group: int) -> str:
+    return _DASHES[group // len(_COLOURS) % len(_DASHES)]
+
+
+@matplotlib.rc_context(_STYLE)
+def plot(chart: Chart, labels: list[str], teacher: Point | None = None) -> Figure:
     """`labels` has one entry for each of the chart's curves."""
     drawn = [group for group, curve in enumerate(chart.curves) if curve]
-    columns = max(1, _LEGEND_CHARACTERS // (8 + max(len(labels[group]) for group in drawn)))
-    figure = Figure(figsize=(10, 3.2 + 0.22 * np.ceil(len(drawn) / columns)), dpi=150, layout="constrained")
-    figure.suptitle(chart.measure.title, x=0.005, ha="left", fontweight="bold", parse_math=False)
+    figure = Figure(figsize=(_PAGE_INCHES, 2.5), dpi=200, layout="constrained")
     by_step, by_flops = figure.subplots(1, 2, sharey=True)
-    lines = [_draw(by_step, chart.curves[group], "step", group) for group in drawn]
+    legend = {labels[group]: _draw(by_step, chart.curves[group], "step", group) for group in drawn}
     for group in drawn:
         _draw(by_flops, chart.curves[group], "flops", group)
-
-    for axes, name in ((by_step, "step"), (by_flops, "total FLOPs")):
-        axes.set_xlabel(name)
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
+    by_step.set_xlabel("step")
     by_step.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-    if chart.measure.is_share:
-        by_step.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    by_flops.set_xlabel("total FLOPs")
     _scale_flops(by_flops, chart)
+    return _finish(figure, chart, legend, teacher)
 
-    # The labels are set afterwards: matplotlib drops those that begin with _, and reads $ as mathematics.
-    legend = figure.legend(lines, [""] * len(lines), loc="outside lower left", ncols=columns, frameon=False)
-    for text, group in zip(legend.get_texts(), drawn, strict=True):
-        text.set(text=labels[group], parse_math=False)
-    return figure
+
+@matplotlib.rc_context(_STYLE)
+def plot_against(axis: Axis, chart: Chart, groups: list[RunGroup], teacher: Point | None = None) -> Figure:
+    """Each group's last value, with its deviation over seeds. The marker is hollow if its runs have not finished."""
+    figure = Figure(figsize=(_COLUMN_INCHES, 2.5), dpi=300, layout="constrained")
+    axes, legend = figure.subplots(), {}
+    for number, (label, members) in enumerate(axis.lines.items()):
+        points = [(axis.places[each], chart.curves[each][-1], groups[each]) for each in members if chart.curves[each]]
+        if not points:
+            continue
+        ink, marker = colour(number), _MARKERS[number % len(_MARKERS)]
+        x, mean, deviation = np.array([(place, point.mean, point.deviation) for place, point, _ in points]).T
+        line = dashes(number) if axis.is_numeric else ""  # nothing lies between two names
+        (legend[label],) = axes.plot(x, mean, color=ink, linestyle=line, marker=marker, markersize=4)
+        if deviation.any():
+            axes.errorbar(x, mean, deviation, fmt="none", ecolor=ink, elinewidth=1, capsize=2)
+        for place, point, group in points:
+            if point.lower_bound:
+                axes.scatter(place, point.mean, 60, "white", marker="^", edgecolors=ink, zorder=3)
+            elif not is_final(point, group):
+                axes.scatter(place, point.mean, 30, "white", marker=marker, edgecolors=ink, zorder=3)
+    axes.set_xlabel(printable(axis.title), parse_math=False)
+    _scale_setting(axes, axis)
+    return _finish(figure, chart, legend, teacher)
+
+
+@matplotlib.rc_context(_STYLE)
+def image(figure: Figure, kind: str) -> bytes:
+    """`kind` is one of FORMATS."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind)
+    return buffer.getvalue()
 
 
 def png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return buffer.getvalue()
+    return image(figure, "png")
+
+
+def _finish(figure: Figure, chart: Chart, legend: dict[str, Line2D], teacher: Point | None) -> Figure:
+    entries = [(label, line) for label, line in legend.items() if label]
+    for axes in figure.axes:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    if teacher:
+        lines = [axes.axhline(teacher.mean, color="0.3", linestyle=(0, (4, 2)), linewidth=1) for axes in figure.axes]
+        entries.append(("teacher" + " (at least)" * teacher.lower_bound, lines[0]))
+    figure.axes[0].set_ylabel(textwrap.fill(printable(chart.measure.title), 32), parse_math=False)
+    if chart.measure.is_share:
+        figure.axes[0].yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    if entries:
+        _add_legend(figure, entries)
+    return figure
+
+
+def _add_legend(figure: Figure, entries: list[tuple[str, Line2D]]) -> None:
+    """Below the axes, in as many columns as fit. The figure grows to make room."""
+    room, handle = int(figure.get_figwidth() * _CHARACTERS_PER_INCH), 7
+    labels = [textwrap.wrap(printable(label), room - handle) or [""] for label, _ in entries]
+    columns = room // (handle + max(len(line) for label in labels for line in label))
+    rows = math.ceil(len(labels) / columns) * max(map(len, labels))
+    figure.set_figheight(figure.get_figheight() + 0.17 * rows)
+    lines = [line for _, line in entries]
+    # The labels are set afterwards, because matplotlib drops those that begin with _.
+    legend = figure.legend(
+        lines, [""] * len(lines), loc="outside lower center", ncols=columns, frameon=False, fontsize=8, columnspacing=1
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text="\n".join(label), parse_math=False)
+
+
+def _scale_setting(axes: Axes, axis: Axis) -> None:
+    """Logarithmic for the likes of learning rates and ranks."""
+    places = list(axis.ticks.values())
+    if not axis.is_numeric:
+        names = [textwrap.fill(printable(name), 24, max_lines=3) for name in axis.ticks]
+        slanted = sum(map(len, names)) > 30
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if slanted else {}
+        axes.set_xticks(places, names, parse_math=False, **slant)
+        axes.set_xlim(-0.5, len(places) - 0.5)
+    elif 0 < 8 * places[0] <= places[-1]:
+        axes.set_xscale("log")
+        if len(places) <= 6:
+            axes.set_xticks(places, list(axis.ticks))
+            axes.minorticks_off()
+    elif all(isinstance(place, int) for place in places):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
 
 
 def _draw(axes: Axes, curve: list[Point], against: str, group: int) -> Line2D:
@@ -64,9 +150,10 @@ def _draw(axes: Axes, curve: list[Point], against: str, group: int) -> Line2D:
         axes.vlines(x, low, high, color=colour(group), alpha=0.6, linewidth=1)
     if bounds := [index for index, point in enumerate(curve) if point.lower_bound]:
         axes.scatter(x[bounds], mean[bounds], 60, "white", marker="^", edgecolors=colour(group), zorder=3)
-    dashes = _DASHES[group // len(_COLOURS) % len(_DASHES)]
     marker = "o" if len(curve) <= _MOST_MARKERS else ""
-    return axes.plot(x, mean, color=colour(group), linestyle=dashes, marker=marker, markersize=4)[0]
+    return axes.plot(x, mean, color=colour(group), linestyle=dashes(group), linewidth=1.2, marker=marker, markersize=3)[
+        0
+    ]
 
 
 def _scale_flops(axes: Axes, chart: Chart) -> None:

@@ -10,7 +10,13 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
+from opd_jax.checkpoints.scores import measure_of, name_of
 from opd_jax.files import writing
+
+
+def evaluation_scalars(result: Mapping[str, Any]) -> dict[str, float]:
+    keys = [key for key in (measure_of(result), "mean_length", "truncated_share") if key in result]
+    return {f"eval/{name_of(result)}/{key}": result[key] for key in keys}
 
 
 class Board:

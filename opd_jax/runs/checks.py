@@ -7,6 +7,7 @@ from typing import Any
 
 from opd_jax.config import Config
 from opd_jax.errors import MeaninglessError, UserError
+from opd_jax.evaluation.tasks import check_named
 from opd_jax.objectives.losses import LOSSES
 from opd_jax.objectives.objective import Needs
 from opd_jax.runs.parts import objective_of, optimizer_of
@@ -20,6 +21,7 @@ _OF_SERVERS = ("url", "concurrency", "timeout", "retries")
 def check_config(config: Config, needs_data: bool = True) -> None:
     needs = objective_of(config).needs
     optimizer_of(config)
+    check_named(config.eval)
     if not config.student.model:
         raise UserError("Name the model to train with --config.student.model=MODEL.")
     if config.mixture and config.data.path:
@@ -78,7 +80,7 @@ def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
         yield from unused(f"with {named}", "teacher.coefficient", "teacher.ema")
     if config.teacher.ema and len({source.teacher for source in config.sources.values()}) > 1:
         yield "teacher.ema takes one teacher, and the sources have several."
-    if not loss.teacher and "kl" not in config.eval.task_names:
+    if not loss.teacher and all(each.task != "kl" for each in config.eval.evaluations.values()):
         yield from unused(f"with {named}", *(f"teacher.{key}" for key in type(config.teacher).model_fields))
         if any(source.teacher for source in config.sources.values()):
             yield f"A source's teacher means nothing with {named}. Leave it out."
@@ -94,7 +96,7 @@ def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
         yield from unused("without environment.name", "environment.max_turns", "environment.timeout")
         if config.reward.name == "environment":
             yield "reward.name=environment needs an environment. Name it with --config.environment.name=FILE.py:NAME."
-    elif not share and not config.eval.tasks:
+    elif not share and not config.eval.evaluations:
         yield from unused("where the student neither samples nor is evaluated", "environment.name")
     if not config.loss.discount and "centre_future" in config.loss.options and config.loss.name in LOSSES:
         yield "loss.options.centre_future means nothing without loss.discount. Leave it out."
@@ -103,7 +105,7 @@ def _conflicts(config: Config, loss: Needs) -> Iterator[str]:
     if config.student.random_init:
         yield from unused("with student.random_init, whose weights would stay random", "lora.rank")
     if not config.eval.tasks:
-        yield from unused("without eval.tasks", "eval.every", "eval.data")
+        yield from unused("without eval.tasks", "eval.data", *["eval.every"] * (not config.eval.named))
     if share:
         yield from unused("where the student samples", "data.text_column")
     else:

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 from opd_jax.checkpoints.run import Run
-from opd_jax.checkpoints.scores import measure_of
 from opd_jax.config import Config
 from opd_jax.console import console, progress_bar, say
 from opd_jax.data.conversations import Conversation, for_teacher
@@ -22,7 +21,7 @@ from opd_jax.files import copy_file, is_remote, make_folder, write_json
 from opd_jax.fingerprints import checksum
 from opd_jax.parallel import hosts
 from opd_jax.parallel.mesh import describe_mesh
-from opd_jax.runs.board import Board
+from opd_jax.runs.board import Board, evaluation_scalars
 from opd_jax.runs.setup import Setup
 
 _SHOWN_ANSWERS = 4
@@ -104,8 +103,7 @@ class Logs:
 
     def evaluation(self, label: str, step: int, result: dict[str, Any]) -> None:
         write_json(self.run.evaluation_file(label, step), result)
-        names = [name for name in (measure_of(result), "mean_length", "truncated_share") if name in result]
-        self._scalars(step, {f"eval/{result['task']}/{name}": result[name] for name in names})
+        self._scalars(step, evaluation_scalars(result))
         say(f"At step {step}, {headline(result)}")
         for row in result["rows"][:: result["samples"]][:_SHOWN_ANSWERS]:
             if "response" in row:

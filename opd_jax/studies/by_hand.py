@@ -32,6 +32,7 @@ _UNUSED = (
     "teacher.coefficient",
     "optimizer.updates_per_batch",
     "eval.tasks",
+    "eval.named",
     "logging.wandb",
 )
 

@@ -1,10 +1,8 @@
 """From a grid to its cells. A cell is its settings: equal ones are one cell, with one run wherever that is."""
 
-import itertools
 import json
-import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,14 +16,13 @@ from opd_jax.fingerprints import checksum
 from opd_jax.parallel import hosts
 from opd_jax.runs.checks import check_config
 
-MAX_CELLS = 10_000
-UNUSED = "-"  # the value of a key of the grid in a cell that has no use for it
+UNUSED = "-"  # the value of a varied key in a cell that does not set it, or has no use for it
 _DEFAULTS = flatten(Config().model_dump())
 
 
 @dataclass
 class Cell:
-    values: dict[str, str]  # by the grid's keys
+    values: dict[str, str]  # by the keys that the sweep varies
     overrides: dict[str, Any]  # all that is set over the config
     config: Config
     run: Run
@@ -35,16 +32,15 @@ class Cell:
 
 
 def plan_cells(
-    config: str | Path, folder: Path, grid: Mapping[str, Sequence[Any]], overrides: Mapping[str, Any]
+    config: str | Path, folder: Path, points: list[dict[str, str]], overrides: Mapping[str, Any]
 ) -> list[Cell]:
-    if both := sorted(grid.keys() & overrides.keys()):
-        raise UserError(f"{both[0]} is both in the grid and set on its own. Keep one.")
-    if not 0 < math.prod(map(len, grid.values())) <= MAX_CELLS:
-        raise UserError(f"A grid must have between 1 and {MAX_CELLS:,} cells.")
+    """`points` holds what each cell sets."""
     if Run(folder).config_file.exists():
         raise UserError(f"{folder} holds a run or a model. Choose another --workdir for the sweep.")
-    points = [dict(zip(grid, map(str, chosen), strict=True)) for chosen in itertools.product(*grid.values())]
+    keys = list(dict.fromkeys(key for values in points for key in values))
     cells = [_cell(config, folder, values, overrides) for values in points]
+    for cell in cells:
+        cell.values = dict.fromkeys(keys, UNUSED) | cell.values
 
     runnable = [cell for cell in cells if not cell.meaningless]
     never_used = set.intersection(*(set(cell.unused) for cell in runnable)) if runnable else set()
@@ -60,7 +56,7 @@ def plan_cells(
             distinct[settings] = cell
 
     cells = list(distinct.values())
-    for cell, name in zip(cells, hosts.on_leader(lambda: _folder_names(cells, folder, list(grid))), strict=True):
+    for cell, name in zip(cells, hosts.on_leader(lambda: _folder_names(cells, folder, keys)), strict=True):
         cell.run = Run(folder / name)
     return cells
 
@@ -83,11 +79,11 @@ def _cell(config: str | Path, folder: Path, values: dict[str, str], overrides: M
         else:
             del settings[key]
     used = {key: value for key, value in values.items() if key not in unused}
-    return Cell(dict.fromkeys(values, UNUSED) | used, settings, loaded, Run(folder / _name(used or values)), unused)
+    return Cell(used, settings, loaded, Run(folder / _name(used or values)), unused)
 
 
 def _name(values: Mapping[str, str]) -> str:
-    name = ",".join(f"{key}={value}" for key, value in sorted(values.items()))
+    name = ",".join(f"{key}={value}" for key, value in sorted(values.items())) or "default"
     if len(name) > 200 or not re.fullmatch(r"[\w.,=+-]+", name):
         name = re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[-190:] + "-" + checksum([name])
     return name

@@ -1,4 +1,4 @@
-"""`opd sweep`: one run for each cell of a grid of settings."""
+"""`opd sweep`: one run for each cell of a grid or a list of settings."""
 
 import os
 import queue
@@ -22,23 +22,29 @@ from opd_jax.reports.curves import Point, make_charts
 from opd_jax.reports.groups import RunGroup
 from opd_jax.runs.loop import train
 from opd_jax.studies.cells import Cell, plan_cells
+from opd_jax.studies.grid import Cells, Grid, grid_points
 
 
 def sweep(
     config: str | Path,
     workdir: str | Path,
-    grid: Mapping[str, Sequence[Any]],
+    grid: Grid | None = None,
     overrides: Mapping[str, Any] | None = None,
     gpus: Sequence[str] = (),
+    cells: Cells | None = None,
 ) -> list[Cell]:
-    """Runs or resumes every cell. Each entry of `gpus`, such as "0" or "2,3", runs one cell at a time."""
-    cells = plan_cells(config, location(workdir), grid, overrides or {})
-    for cell in cells:
+    """Runs or resumes each of `cells` at each point of `grid`.
+
+    Each entry of `gpus`, such as "0" or "2,3", runs one cell at a time.
+    """
+    points = grid_points(grid or {}, cells, overrides or {})
+    planned = plan_cells(config, location(workdir), points, overrides or {})
+    for cell in planned:
         if cell.meaningless:
             say(f"Not running {cell.run.path.name}: {cell.meaningless}")
-    runnable = [cell for cell in cells if not cell.meaningless]
+    runnable = [cell for cell in planned if not cell.meaningless]
     if not runnable:
-        raise UserError("No cell of the grid means anything.")
+        raise UserError("No cell of the sweep means anything.")
 
     hosts.check_agreement({"the grid": [cell.run.path.name for cell in runnable]})
     if gpus and jax.process_count() > 1:
@@ -51,7 +57,7 @@ def sweep(
 
     if gpus:
         _run_side_by_side(runnable, config, gpus)
-        return cells
+        return planned
     for number, cell in enumerate(runnable, 1):  # in this process, so that cells share compiled programs
         say(f"Cell {number} of {len(runnable)}: {cell.run.path.name}")
         try:
@@ -61,7 +67,7 @@ def sweep(
                 raise  # the other hosts may not know of it
             cell.failure = str(error) if isinstance(error, UserError) else repr(error)
             say(f"{cell.run.path.name} failed: {cell.failure}")
-    return cells
+    return planned
 
 
 def _other_length(cell: Cell) -> str:

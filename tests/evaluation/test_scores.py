@@ -185,6 +185,6 @@ def test_an_empty_prompt_under_eval_overrides_the_trainings_and_the_teachers_col
     settings = {"student.model": teacher, "teacher.model": teacher, "data.path": data, "data.system_prompt": "S"}
     settings |= {"teacher.context_column": "context", "eval.system_prompt": "", "eval.tasks": "qa,loss"}
     config = opd_jax.load_config("distill", tiny.SMALL | settings | {"eval.data.qa": data, "eval.data.loss": data})
-    qa, loss = Progress(set_up(config), Run(tmp_path / "run")).tasks
+    qa, loss = (each.task for each in Progress(set_up(config), Run(tmp_path / "run")).evaluations)
     prompts = qa.settings["rendered_prompt"], loss.chat.decode(loss.rows.episodes(0)[0].prompt)
     assert prompts == ("<|im_start|>uQ<|im_end|>\n<|im_start|>a",) * 2
