@@ -301,7 +301,8 @@ class TasksInTraining(EvaluationOptions):
             task: {"task": task, "data": self.data.get(task) or self.data.get(task.rpartition(":")[2], "")}
             for task in self.task_names
         }
-        own |= {label: evaluation.model_dump() for label, evaluation in self.named.items()}
+        # Sorted, because a ConfigDict does not keep the order in which they were written.
+        own |= {label: self.named[label].model_dump() for label in sorted(self.named)}
         shared = self.changed(*EvaluationOptions.model_fields)
         return {name: Evaluation.read(shared | settings) for name, settings in own.items()}
 

@@ -89,7 +89,8 @@ def test_the_notebooks_run(name, student, teacher, prompts, tmp_path):
     notebook = nbformat.read(DOCS.parent / "notebooks" / f"{name}.ipynb", 4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     paths = {"STUDENT": student, "TEACHER": teacher, "PROMPTS": prompts, "TEST": prompts, "WORKDIR": tmp_path / "run"}
-    small = {key: str(path) for key, path in paths.items()} | {"SETTINGS": tiny.SMALL, "SEEDS": [0], "LOSSES": ["jsd"]}
+    small = {key: str(path) for key, path in paths.items()} | {"SETTINGS": tiny.SMALL, "SEEDS": [0]}
+    small |= {"DISCOUNTS": [0, 1], "RATES": {"sampled_reverse_kl": 1e-3}}
     parameters.source += f"\nglobals().update({small!r})"
     nbclient.execute(notebook, cwd=tmp_path)
     shown = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}

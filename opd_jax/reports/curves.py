@@ -132,7 +132,7 @@ def _readings(run: Run) -> list[Reading]:
         for step, result in read_results(run, label).items():
             key = measure_of(result)
             name, better = label.rpartition("-")[0], 1 if MORE_IS_BETTER[key] else -1
-            title = f"{name} {key.replace('reverse_kl', 'reverse KL')}"
+            title = "Held-out loss" if name == key == "loss" else f"{name} {key.replace('reverse_kl', 'reverse KL')}"
             measure = Measure(f"eval/{label}", title, key == "accuracy", better, f"eval/{name}/{key}")
             low, high = result.get("interval") or (math.nan, math.nan)
             if _is_finite(result[key]):

@@ -97,6 +97,23 @@ def test_notebook_view_takes_the_themes_colours(show):
     assert page.locator(".opd-token").evaluate("token => getComputedStyle(token).color") == "rgb(1, 222, 3)"
 
 
+def test_no_word_is_split_in_the_tables_of_twelve_groups(show, tmp_path):
+    for number in range(12):
+        loss = {"name": ("sampled_reverse_kl", "reverse_kl")[number % 2], "discount": number // 2 / 10}
+        write_run(tmp_path / "runs" / str(number), {"completion_length": [2, 1]}, loss=loss)
+    page = show(report(tmp_path / "runs", tmp_path / "out.html").read_text(encoding="utf-8"), 420, 800)
+    split = page.evaluate("""() => [...document.querySelectorAll("th, th *, td, td *")]
+        .flatMap(cell => [...cell.childNodes].filter(node => node.nodeType == Node.TEXT_NODE))
+        .flatMap(node => [...node.data.matchAll(/\\S+/g)].filter(word => {
+            const range = new Range();
+            range.setStart(node, word.index);
+            range.setEnd(node, word.index + word[0].length);
+            return range.getClientRects().length > 1;
+        }))""")
+    assert split == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
 def test_report_stands_alone_and_shows_markup_as_text(show, tmp_path):
     write_run(tmp_path / "runs" / "a", {"loss": [2, 1]}, data={"system_prompt": MARKUP})
     write_run(tmp_path / "runs" / "b", {"loss": [3, 2]})

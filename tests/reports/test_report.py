@@ -57,7 +57,7 @@ def sweep(tmp_path):
 def test_seeds_are_one_line_with_a_band(sweep):
     figure = figures(sweep)["Reverse KL"]
     by_step, by_flops = figure.axes
-    assert legend(figure) == ["lora.rank=8", "lora.rank=32"]
+    assert legend(figure) == ["rank=8", "rank=32"]
     assert lines(by_step) == [[[1, 5], [2, 2.5]], [[1, 7], [2, 6], [3, 5]]]
     assert lines(by_flops) == [[[200, 5], [400, 2.5]], [[100, 7], [200, 6], [300, 5]]]
     (band,) = by_step.collections
@@ -72,10 +72,12 @@ def test_a_run_named_twice_counts_once(sweep):
 def test_page_has_the_table_the_samples_and_the_figures(sweep, tmp_path):
     page = report(sweep, tmp_path / "new" / "out.html")
     assert table(page) == [
-        ["", "lora.rank=8", "lora.rank=32"],
-        ["Runs", "2", "1"],
-        ["lora.rank", "8", "32"],
-        ["Reverse KL", "2.5 ± 0.71 step 2", "5 step 3"],
+        ["", "Runs", "Reverse KL"],
+        ["rank=8", "2", "2.5 ± 0.71 step 2"],
+        ["rank=32", "1", "5 step 3"],
+        ["", "lora.rank"],
+        ["rank=8", "8"],
+        ["rank=32", "32"],
     ]
     html = page.read_text()
     assert re.findall("&lt;i&gt;(.*?)&lt;", html) == ["a at 1", "a at 2", "c at 1", "c at 3"]
@@ -89,13 +91,16 @@ def test_unequal_unfinished_and_null(tmp_path):
     write_run(tmp_path / "c", {}, seed=2)
     write_run(tmp_path / "d", {}, steps=7)
     assert lines(figures(tmp_path)["Loss"].axes[0]) == [[[1, 2], [2, 5], [3, 3], [4, 4]]]
-    assert table(report(tmp_path, tmp_path / "out.html"))[-1] == ["Loss", "4 step 4, 1 run", "-"]
+    assert table(report(tmp_path, tmp_path / "out.html"))[1:3] == [
+        ["steps=7", "1", "-"],
+        ["steps=100", "3", "4 step 4, 1 run"],
+    ]
 
 
 def test_a_run_that_has_only_started(tmp_path):
     write_run(tmp_path / "young", {})
     page = report(tmp_path / "young", tmp_path / "out.html")
-    assert table(page) == [["", "young"], ["Runs", "1"]]
+    assert table(page) == [["", "Runs"], ["young", "1"]]
     assert "No run has logged a step yet" in page.read_text()
 
 
@@ -115,9 +120,9 @@ def test_only_equal_evaluations_share_a_chart(tmp_path):
     write_json(run.evaluation_file("qa-2222", 10), {"task": "qa", "accuracy": 0.9})
     write_json(run.evaluation_file("kl-3333", 0), {"task": "kl", "reverse_kl": 1.5})
     assert {title: lines(figure.axes[1]) for title, figure in figures(tmp_path).items()} == {
-        "Evaluation kl: reverse KL": [[[0, 1.5]]],
-        "Evaluation qa: accuracy (qa-1111)": [[[0, 0.1], [200, 0.3], [1000, 0.6]]],
-        "Evaluation qa: accuracy (qa-2222)": [[[1000, 0.9]]],
+        "kl reverse KL": [[[0, 1.5]]],
+        "qa accuracy (1111)": [[[0, 0.1], [200, 0.3], [1000, 0.6]]],
+        "qa accuracy (2222)": [[[1000, 0.9]]],
     }
 
 
@@ -143,11 +148,11 @@ def test_labels_are_taken_literally(tmp_path):
     (figure,) = figures(tmp_path).values()
     assert legend(figure) == [name]
     page = report(tmp_path, tmp_path / "out.html")
-    assert table(page)[0] == ["", name]
+    assert table(page)[1][0] == name
     assert [file.read_bytes() for file in (tmp_path / "out_figures").iterdir()] == [png(figure)]
 
 
-@pytest.mark.parametrize("name", ["out.html", "out_figures/reverse_kl.png"])
+@pytest.mark.parametrize("name", ["out.html", "out_figures/reverse_kl.png", "out_runs.csv", "out_table.tex"])
 def test_nothing_is_overwritten_unasked(sweep, tmp_path, name):
     kept = tmp_path / "pages" / name
     kept.parent.mkdir(parents=True)
@@ -178,4 +183,4 @@ def test_command(sweep, tmp_path, monkeypatch):
     parser = argparse.ArgumentParser()
     command.configure(parser)
     command.run(parser.parse_args(["sweep/a", "sweep/c"]))
-    assert table(tmp_path / "report.html")[-1] == ["Reverse KL", "2 step 2", "5 step 3"]
+    assert [row[2] for row in table(tmp_path / "report.html")[:3]] == ["Reverse KL", "2 step 2", "5 step 3"]

@@ -1,5 +1,6 @@
 """A cell is its settings, and the sweep's table agrees with the report's. Most cells here only pretend to train."""
 
+import json
 from pathlib import Path
 
 import jax
@@ -28,10 +29,10 @@ def run_sweep(tmp_path, monkeypatch):
             started.append(config)
             write_run(path, {"loss": [1] * config.steps}, evaluations=["qa-1111"], **settings_of(config))
 
-    def run(grid, **overrides):
+    def run(grid, cells=None, **overrides):
         started.clear()
         fixed = {key: value for key, value in (MODELS | overrides).items() if key not in grid}
-        return opd_jax.sweep("distill", tmp_path, grid, fixed), list(started)
+        return opd_jax.sweep("distill", tmp_path, grid, fixed, cells=cells), list(started)
 
     monkeypatch.setattr(sweep, "train", train)
     monkeypatch.setattr(Run, "last_step", property(lambda run: len(run.metrics())))
@@ -71,6 +72,57 @@ def test_so_is_a_fixed_one_unless_no_cell_uses_it(run_sweep, key):
         run_sweep({"loss.name": ["reverse_kl", "forward_kl"]}, **{key: 0.9})
 
 
+RATES = [{"loss.name": "reverse_kl", "optimizer.learning_rate": 3e-4}, {"loss": {"name": "jsd", "beta": 0.9}}]
+
+
+def test_cells_are_crossed_with_the_grid_and_win_over_a_fixed_setting(run_sweep):
+    cells, started = run_sweep({"seed": [0, 1]}, RATES, **{"optimizer.learning_rate": 0.5})
+    assert [(each.loss.name, each.loss.beta, each.optimizer.learning_rate, each.seed) for each in started] == [
+        *(("reverse_kl", 0.5, 3e-4, seed) for seed in (0, 1)),
+        *(("jsd", 0.9, 0.5, seed) for seed in (0, 1)),
+    ]
+    columns = {column.header: list(column.cells) for column in sweep.results_table(cells).columns}
+    assert (columns["loss.beta"], columns["runs"]) == (["-", "0.9"], ["2", "2"])
+
+
+def test_a_cells_file_reads_the_same_with_a_bom_and_crlf(run_sweep, tmp_path):
+    file = tmp_path / "cells.json"
+    file.write_text(json.dumps([*RATES, {}], indent=2), encoding="utf-8-sig", newline="\r\n")
+    cells, started = run_sweep({}, file, **{"loss.name": "forward_kl"})
+    assert len(started) == 3 and cells[2].run.path.name == "default"
+    assert run_sweep({}, [*RATES, {}], **{"loss.name": "forward_kl"})[1] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not valid JSON"),
+        ('[{"remat": true},]', "not valid JSON"),
+        ('{"remat": true}', "one object for each cell"),
+        ("[]", "one object for each cell"),
+        ("[1]", "one object for each cell"),
+        ('[{"remat": true, "remat": false}]', "sets remat twice"),
+        ('[{}, {"lora.rank": null}]', "In cell 2 .* lora.rank is null"),
+        ('[{}, {"lora.rnak": 1}]', "Did you mean lora.rank"),
+        ('[{"seed": 1}]', "both in the grid and in the cells"),
+        ('[{"steps": 1}]', "both in every cell and set on its own"),
+        pytest.param(json.dumps([{}] * 5001), "10,000 cells", id="many"),
+    ],
+)
+def test_a_bad_cells_file_starts_nothing(run_sweep, tmp_path, text, message):
+    (file := tmp_path / "cells.json").write_text(text)
+    with pytest.raises(opd_jax.UserError, match=message):
+        run_sweep({"seed": [0, 1]}, file)
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_sweep_needs_a_grid_or_cells(run_sweep, tmp_path):
+    with pytest.raises(opd_jax.UserError, match=r"needs --grid .* or --cells"):
+        run_sweep({})
+    with pytest.raises(opd_jax.UserError, match="There is no file"):
+        run_sweep({}, tmp_path / "missing.json")
+
+
 def test_a_seed_that_was_run_twice_counts_once(tmp_path):
     for name, seed, losses in [("a", 0, [1]), ("b", 0, [1, 2]), ("c", 1, [3, 4])]:
         write_run(tmp_path / name, {"loss": losses}, seed=seed)
@@ -84,7 +136,7 @@ def test_the_sweep_and_the_report_agree_on_the_best_step(run_sweep, tmp_path, st
         for number, score in enumerate(scores):
             write_json(cell.run.evaluation_file("qa-1111", number), {"task": "qa", "score": score})
     assert {column.header: list(column.cells) for column in sweep.results_table(cells).columns}["best qa"] == [best]
-    assert table(opd_jax.report(tmp_path, tmp_path / "report.html"))[2][1].endswith(f"best {best} at step {step}")
+    assert table(opd_jax.report(tmp_path, tmp_path / "report.html"))[1][2].endswith(f"best {best} at step {step}")
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux has the limit")
