@@ -38,6 +38,8 @@ class TaskRunner:
         if (teacher or teacher_url) and task != "kl":
             raise UserError(f"The task {task} does not use a teacher. Leave out --teacher.")
         check_task(task, self.data)
+        if task == "kl" and not teacher:
+            raise UserError("The task kl needs a teacher: --teacher.")
         self.teachers = [resolve_teacher(teacher, teacher_url, self.options)] if teacher else []
         self._tasks: dict[str, Task] = {}
         self._loaded: dict[tuple[Mesh, str], Loader] = {}  # which holds the teacher's weights

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
 
 from opd_jax.console import printable
 from opd_jax.reports.curves import Chart, Point, is_final
@@ -124,7 +125,6 @@ def _add_legend(figure: Figure, entries: list[tuple[str, Line2D]]) -> None:
 
 
 def _scale_setting(axes: Axes, axis: Axis) -> None:
-    """Logarithmic for the likes of learning rates and ranks."""
     places = list(axis.ticks.values())
     if not axis.is_numeric:
         names = [textwrap.fill(printable(name), 24, max_lines=3) for name in axis.ticks]
@@ -132,13 +132,18 @@ def _scale_setting(axes: Axes, axis: Axis) -> None:
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if slanted else {}
         axes.set_xticks(places, names, parse_math=False, **slant)
         axes.set_xlim(-0.5, len(places) - 0.5)
-    elif 0 < 8 * places[0] <= places[-1]:
+    elif places[0] > 0 and _unevenness(np.log(places)) < _unevenness(places) - 0.1:  # as rates and ranks are
         axes.set_xscale("log")
         if len(places) <= 6:
             axes.set_xticks(places, list(axis.ticks))
             axes.minorticks_off()
     elif all(isinstance(place, int) for place in places):
         axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
+
+
+def _unevenness(places: ArrayLike) -> float:
+    gaps = np.diff(places)
+    return float(gaps.std() / gaps.mean())
 
 
 def _draw(axes: Axes, curve: list[Point], against: str, group: int) -> Line2D:

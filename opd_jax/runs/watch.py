@@ -12,6 +12,7 @@ from opd_jax.checkpoints.run import Run, sweep_runs
 from opd_jax.checkpoints.scores import Results, best_step
 from opd_jax.checkpoints.store import saved_steps
 from opd_jax.console import say
+from opd_jax.data.rows import version_of_rows
 from opd_jax.errors import UserError
 from opd_jax.evaluation.evaluate import TaskRunner
 from opd_jax.files import copy_file, make_folder
@@ -34,6 +35,8 @@ def watch(
     """Returns once the run's last step has been evaluated. Until then it waits, also through a preemption."""
     run, runner = Run(folder), TaskRunner(task, data, teacher, options, teacher_url)
     hosts.on_leader(lambda: _check_is_one_run(run))
+    if data:  # a mistyped name should fail now, and not at the first checkpoint
+        hosts.together(lambda: version_of_rows(str(data), runner.options.subset, runner.options.split))
     name = checksum([task, str(data), str(teacher), runner.options])  # a restart takes over its own note
     earlier_best = hosts.on_leader(lambda: watchers.read_note(run.path, name).get("best"))
     results: Results = {}

@@ -106,6 +106,15 @@ def test_which_groups_share_a_line(tmp_path, x, rates, expected):
     assert expected in (found, len(found))
 
 
+@pytest.mark.parametrize(
+    ("rates", "scale"), [([1e-4, 3e-4, 1e-3], "log"), ([0.1, 0.5, 0.9], "linear"), ([0, 1, 100], "linear")]
+)
+def test_an_axis_is_logarithmic_if_its_values_are_spaced_so(tmp_path, rates, scale):
+    groups = groups_of(tmp_path, [{"optimizer": {"learning_rate": rate}} for rate in rates])
+    figure = plot_against(axis_of("optimizer.learning_rate", groups), make_charts(groups)[0], groups)
+    assert figure.axes[0].get_xscale() == scale
+
+
 def test_the_table(ablation, tmp_path):
     (ablation / "0-1/evaluations/sums-1111/2.json").unlink()
     groups = find_groups([ablation])

@@ -13,7 +13,9 @@ from opd_jax.checkpoints import retention, store, watchers
 from opd_jax.checkpoints.resolve import resolve
 from opd_jax.config import Checkpointing
 from opd_jax.evaluation.evaluate import TaskRunner
+from opd_jax.files import location
 from opd_jax.runs import watch
+from tests.checkpoints.test_buckets import bucket  # noqa: F401
 from tests.checkpoints.test_keeping import STRICT, reward_file
 from tests.cli.test_commands import SHORT, opd
 from tests.helpers import tiny
@@ -79,11 +81,18 @@ def test_weights_are_held_until_they_are_evaluated_or_the_watcher_has_been_silen
     assert watchers.held(tmp_path, [1, 2, 3, 4, 5]) == {1, 2}
 
 
-def test_the_watchers_best_checkpoint_stays(finished_run, tmp_path, scores):
+def test_the_watchers_best_checkpoint_stays(finished_run, prompts, tmp_path, scores):
     run = shutil.copytree(finished_run.path, tmp_path / "run")
-    assert [result["accuracy"] for result in opd_jax.watch(run, "qa", "data.jsonl")] == [1 / 2, 1 / 4]
+    assert [result["accuracy"] for result in opd_jax.watch(run, "qa", prompts)] == [1 / 2, 1 / 4]
     retention.thin_out(run, Checkpointing(keep=1, keep_weights_every=0))
     assert store.saved_steps(run) == [2, 4]
+
+
+def test_a_run_in_a_bucket_is_watched(finished_run, prompts, bucket, scores, monkeypatch):  # noqa: F811
+    while_waiting(monkeypatch, lambda: shutil.copytree(finished_run.path, bucket / "run", dirs_exist_ok=True))
+    opd_jax.watch("gs://b/run", "qa", prompts)
+    assert logged_scalars(bucket / "run/tensorboard/qa-1111", "eval/qa/accuracy") == [(2, 1 / 2), (4, 1 / 4)]
+    assert watchers.held(location("gs://b/run"), [2, 4, 6]) == {2}
 
 
 def test_an_interrupted_watcher_holds_nothing(tmp_path, monkeypatch):
@@ -96,7 +105,9 @@ def test_an_interrupted_watcher_holds_nothing(tmp_path, monkeypatch):
     assert watchers.held(tmp_path, [1]) == set()
 
 
-def test_a_checkpoint_that_was_already_being_deleted_is_passed_over(finished_run, tmp_path, scores, monkeypatch):
+def test_a_checkpoint_that_was_already_being_deleted_is_passed_over(
+    finished_run, prompts, tmp_path, scores, monkeypatch
+):
     run, kept = shutil.copytree(finished_run.path, tmp_path / "run"), TaskRunner.kept
 
     def racing(self, model, folder, overwrite):
@@ -106,7 +117,7 @@ def test_a_checkpoint_that_was_already_being_deleted_is_passed_over(finished_run
         return kept(self, model, folder, overwrite)
 
     monkeypatch.setattr(TaskRunner, "kept", racing)
-    assert [result["accuracy"] for result in opd_jax.watch(run, "qa", "data.jsonl")] == [1 / 4]
+    assert [result["accuracy"] for result in opd_jax.watch(run, "qa", prompts)] == [1 / 4]
 
 
 def test_what_could_never_be_evaluated_is_refused_without_waiting(finished_run, teacher, tmp_path, monkeypatch):
@@ -122,4 +133,6 @@ def test_what_could_never_be_evaluated_is_refused_without_waiting(finished_run, 
     ]:
         with pytest.raises(opd_jax.UserError, match=message):
             opd_jax.watch(folder, task)
+    with pytest.raises(opd_jax.UserError, match="There is no file"):
+        opd_jax.watch(tmp_path / "new", "qa", "typo.jsonl")
     assert tiny.snapshot(tmp_path) == before
