@@ -65,7 +65,7 @@ def report(
         for kind in formats
     }
 
-    images = {}
+    images: dict[tuple[str, str], bytes] = {}
     for drawing in (*curves, *finals):
         figure = drawing.draw()
         images |= {(drawing.name, kind): plots.image(figure, kind) for kind in dict.fromkeys(["png", *formats])}

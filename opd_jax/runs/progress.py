@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from opd_jax.checkpoints.run import Run
 from opd_jax.checkpoints.scores import Results, best_step, read_results
-from opd_jax.checkpoints.usage import usage_of
+from opd_jax.checkpoints.usage import Usage, usage_of
 from opd_jax.config import Evaluation, Generation
 from opd_jax.errors import UserError
 from opd_jax.evaluation.evaluate import Prepared
@@ -38,7 +38,7 @@ class Progress:
         self.run, self.last = run, config.steps
         self.loader, self.teacher = setup.sizing.loader, models.teachers[0]
         # Each evaluation brings its own settings, and must not inherit those of another with the same task.
-        usage = usage_of(config, setup.sizing.longest) | {"tasks": {}}
+        usage: Usage = usage_of(config, setup.sizing.longest) | {"tasks": {}}
 
         def prepare(settings: Evaluation) -> Prepared:
             chosen = settings.changed(*Generation.model_fields)

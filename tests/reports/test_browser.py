@@ -116,7 +116,7 @@ def test_no_word_is_split_in_the_tables_of_twelve_groups(show, tmp_path):
 
 def test_report_stands_alone_and_shows_markup_as_text(show, tmp_path):
     write_run(tmp_path / "runs" / "a", {"loss": [2, 1]}, data={"system_prompt": MARKUP})
-    write_run(tmp_path / "runs" / "b", {"loss": [3, 2]})
+    write_run(tmp_path / "runs" / "b", {"loss": [3, 2]}, data={"system_prompt": "plain"})
     page = show(report(tmp_path / "runs", tmp_path / "elsewhere" / "out.html").read_text(encoding="utf-8"))
     assert page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)") == [1500]
     assert MARKUP in page.locator(".settings").inner_text()
