@@ -54,13 +54,14 @@ def short_key(key: str, among: Sequence[str]) -> str:
 
 
 def short_values(settings: Sequence[Settings], key: str) -> list[str]:
-    """Paths lose the folders that they all share."""
-    texts = [as_text(one[key]) for one in settings]
-    if not (is_location(key) or key.endswith(".name")):
-        return texts
-    folders = zip(*(text.split("/")[:-1] for text in texts if "/" in text), strict=False)
-    shared = "".join(f"{names[0]}/" for names in itertools.takewhile(lambda names: len(set(names)) == 1, folders))
-    short = [text.removeprefix(shared) for text in texts]
+    """FILE.py:NAME loses its file, and paths lose the folders that they all share, if that keeps them distinct."""
+    texts = short = [as_text(one[key]) for one in settings]
+    if key.endswith(".name"):
+        short = [text.rpartition(":")[2] for text in texts]
+    elif is_location(key):
+        folders = zip(*(text.split("/")[:-1] for text in texts if "/" in text), strict=False)
+        shared = "".join(f"{names[0]}/" for names in itertools.takewhile(lambda names: len(set(names)) == 1, folders))
+        short = [text.removeprefix(shared) for text in texts]
     return short if all(short) and len(set(short)) == len(set(texts)) else texts
 
 

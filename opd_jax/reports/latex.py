@@ -9,7 +9,7 @@ from opd_jax.reports.groups import RunGroup
 from opd_jax.reports.labels import identifying_keys, short_key, short_values
 
 _MOST_SETTINGS = 4  # with more, only those that tell the groups apart get a column
-_LONGEST_LINE = 30  # characters; a column with longer text is wrapped
+_LONGEST_LINE = 30  # characters
 _ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -46,8 +46,7 @@ def latex_table(groups: list[RunGroup], charts: list[Chart], teacher: dict[str, 
     columns.append(["runs", *(str(len(group.runs)) for group in groups)])
     scores = [_score_column(chart, groups, teacher.get(chart.measure.name)) for chart in charts]
     header, *body = zip(*columns, *(column[:-1] for column in scores), strict=True)
-    widths = [max(map(len, values)) for _, values in settings]
-    layout = "".join("p{4cm}" if width > _LONGEST_LINE else "l" for width in widths) + "r" * (1 + len(charts))
+    layout = "".join(_column_type(values) for _, values in settings) + "r" * (1 + len(charts))
 
     def row(*cells: str) -> str:
         return " & ".join(cells) + r" \\"
@@ -71,6 +70,14 @@ def _settings_columns(groups: list[RunGroup]) -> list[tuple[str, list[str]]]:
         keys = identifying_keys(settings, keys)
     columns = [(short_key(key, keys), short_values(settings, key)) for key in keys]
     return columns or [("", [group.label for group in groups])]
+
+
+def _column_type(values: list[str]) -> str:
+    """Long text is wrapped, in a column that has room for its longest word."""
+    if max(map(len, values)) <= _LONGEST_LINE or not any(" " in value for value in values):
+        return "l"
+    longest_word = max((len(word) for value in values for word in value.split()), default=0)
+    return f"p{{{0.6 * max(longest_word, _LONGEST_LINE):.0f}em}}"
 
 
 def _score_column(chart: Chart, groups: list[RunGroup], teacher: Point | None) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib import colormaps, ticker
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
@@ -27,6 +28,7 @@ _MOST_MARKERS = 30
 _LOG_SCALE_RATIO = 20  # of the dearest group's FLOPs to the cheapest's
 _PAGE_INCHES, _COLUMN_INCHES = 7.5, 3.5
 _CHARACTERS_PER_INCH = 15
+_LONGEST_TICK = 32  # characters, which also fit across a column
 # TeX would read users' text as code, and publishers refuse the Type 3 fonts that a PDF gets by default.
 _STYLE: Any = {"font.size": 9, "text.usetex": False, "pdf.fonttype": 42, "svg.fonttype": "none"}
 
@@ -76,7 +78,7 @@ def plot_against(axis: Axis, chart: Chart, groups: list[RunGroup], teacher: Poin
             elif not is_final(point, group):
                 axes.scatter(place, point.mean, 30, "white", marker=marker, edgecolors=ink, zorder=3)
     axes.set_xlabel(printable(axis.title), parse_math=False)
-    _scale_setting(axes, axis)
+    _scale_setting(figure, axes, axis)
     return _finish(figure, chart, legend, teacher)
 
 
@@ -124,13 +126,15 @@ def _add_legend(figure: Figure, entries: list[tuple[str, Line2D]]) -> None:
         text.set(text="\n".join(label), parse_math=False)
 
 
-def _scale_setting(axes: Axes, axis: Axis) -> None:
+def _scale_setting(figure: Figure, axes: Axes, axis: Axis) -> None:
     places = list(axis.ticks.values())
     if not axis.is_numeric:
-        names = [textwrap.fill(printable(name), 24, max_lines=3) for name in axis.ticks]
-        slanted = sum(map(len, names)) > 30
-        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if slanted else {}
-        axes.set_xticks(places, names, parse_math=False, **slant)
+        names = [" ".join(printable(name).split()) for name in axis.ticks]
+        names = [name if len(name) <= _LONGEST_TICK else f"{name[: _LONGEST_TICK - 1]}…" for name in names]
+        axes.set_xticks(places, names, parse_math=False)
+        if (longest := max(map(len, names))) * len(names) > _LONGEST_TICK:
+            setp(axes.get_xticklabels(), rotation=40, ha="right", rotation_mode="anchor")
+            figure.set_figheight(figure.get_figheight() + 0.6 * longest / _CHARACTERS_PER_INCH)
         axes.set_xlim(-0.5, len(places) - 0.5)
     elif places[0] > 0 and _unevenness(np.log(places)) < _unevenness(places) - 0.1:  # as rates and ranks are
         axes.set_xscale("log")

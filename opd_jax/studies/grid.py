@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opd_jax.config import flatten
+from opd_jax.console import say
 from opd_jax.data.text_files import read_text
 from opd_jax.errors import UserError
 from opd_jax.files import location
@@ -30,8 +31,9 @@ def grid_points(grid: Grid, cells: Cells | None, overrides: Mapping[str, Any]) -
         raise UserError(f"{both[0]} is both in the grid and set on its own. Keep one.")
     if both := sorted(grid.keys() & {key for cell in listed for key in cell}):
         raise UserError(f"{both[0]} is both in the grid and in the cells. Keep one.")
-    if both := [key for key in overrides if all(key in cell for cell in listed)]:
-        raise UserError(f"{both[0]} is both in every cell and set on its own. Keep one.")
+    for key in overrides:
+        if all(key in cell for cell in listed):
+            say(f"Every cell sets its own {key}, so --config.{key} has no effect.")
     if not 0 < len(listed) * math.prod(map(len, grid.values())) <= MAX_CELLS:
         raise UserError(f"A sweep must have between 1 and {MAX_CELLS:,} cells.")
     return [

@@ -105,7 +105,6 @@ def test_a_cells_file_reads_the_same_with_a_bom_and_crlf(run_sweep, tmp_path):
         ('[{}, {"lora.rank": null}]', "In cell 2 .* lora.rank is null"),
         ('[{}, {"lora.rnak": 1}]', "Did you mean lora.rank"),
         ('[{"seed": 1}]', "both in the grid and in the cells"),
-        ('[{"steps": 1}]', "both in every cell and set on its own"),
         pytest.param(json.dumps([{}] * 5001), "10,000 cells", id="many"),
     ],
 )
