@@ -32,6 +32,14 @@ class Measure(NamedTuple):
     tag: str = ""  # for a score: eval/NAME/KEY, as in TensorBoard
 
     @property
+    def short_title(self) -> str:
+        """For print, such as `aime24 accuracy`."""
+        if not self.better:
+            return self.title
+        name, _, score = self.title.removeprefix("Evaluation ").partition(": ")
+        return f"Held-out {score}" if name in ("loss", "kl") else f"{name} {score}"
+
+    @property
     def column(self) -> str:
         """Its name in a CSV file."""
         return self.tag or self.name
@@ -132,7 +140,7 @@ def _readings(run: Run) -> list[Reading]:
         for step, result in read_results(run, label).items():
             key = measure_of(result)
             name, better = label.rpartition("-")[0], 1 if MORE_IS_BETTER[key] else -1
-            title = "Held-out loss" if name == key == "loss" else f"{name} {key.replace('reverse_kl', 'reverse KL')}"
+            title = f"Evaluation {name}: {key.replace('reverse_kl', 'reverse KL')}"
             measure = Measure(f"eval/{label}", title, key == "accuracy", better, f"eval/{name}/{key}")
             low, high = result.get("interval") or (math.nan, math.nan)
             if _is_finite(result[key]):

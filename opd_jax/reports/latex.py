@@ -96,5 +96,5 @@ def _score_column(chart: Chart, groups: list[RunGroup], teacher: Point | None) -
         text += rf" \pm {point.deviation * scale:.{decimals}f}" * (point.runs > 1)
         return "$" + text + r"^\dagger" * bool(group and not is_final(point, group)) + "$"
 
-    header = escape(chart.measure.title + " (%)" * chart.measure.is_share)
+    header = escape(chart.measure.short_title + " (%)" * chart.measure.is_share)
     return [header, *map(cell, points, groups), cell(teacher)]

@@ -102,7 +102,7 @@ def _finish(figure: Figure, chart: Chart, legend: dict[str, Line2D], teacher: Po
     if teacher:
         lines = [axes.axhline(teacher.mean, color="0.3", linestyle=(0, (4, 2)), linewidth=1) for axes in figure.axes]
         entries.append(("teacher" + " (at least)" * teacher.lower_bound, lines[0]))
-    figure.axes[0].set_ylabel(textwrap.fill(printable(chart.measure.title), 32), parse_math=False)
+    figure.axes[0].set_ylabel(textwrap.fill(printable(chart.measure.short_title), 32), parse_math=False)
     if chart.measure.is_share:
         figure.axes[0].yaxis.set_major_formatter(ticker.PercentFormatter(1))
     if entries:

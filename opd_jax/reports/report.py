@@ -121,7 +121,7 @@ def _finals(x: str, groups: list[RunGroup], charts: list[Chart], teacher: dict[s
     return [
         _Drawing(
             f"{_file_name(chart)}_by_{quote(x, safe='')}",
-            f"Final {chart.measure.title} against {x}",
+            f"Final {chart.measure.short_title} against {x}",
             functools.partial(plots.plot_against, axis, chart, groups, teacher.get(chart.measure.name)),
         )
         for chart in main_charts(charts)

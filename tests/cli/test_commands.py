@@ -133,7 +133,7 @@ def test_every_checkpoint_is_evaluated_once(finished_run, teacher, prompts, tmp_
     capsys.readouterr()
     assert opd(*command) == 0
     assert ["done before" in line for line in capsys.readouterr().err.splitlines()] == [True, False]
-    assert "kl reverse KL" in opd_jax.report(tmp_path, tmp_path / "report.html").read_text()
+    assert "Evaluation kl" in opd_jax.report(tmp_path, tmp_path / "report.html").read_text()
 
 
 def test_pass_at_k_is_the_mean_over_all_subsets():

@@ -120,9 +120,9 @@ def test_only_equal_evaluations_share_a_chart(tmp_path):
     write_json(run.evaluation_file("qa-2222", 10), {"task": "qa", "accuracy": 0.9})
     write_json(run.evaluation_file("kl-3333", 0), {"task": "kl", "reverse_kl": 1.5})
     assert {title: lines(figure.axes[1]) for title, figure in figures(tmp_path).items()} == {
-        "kl reverse KL": [[[0, 1.5]]],
-        "qa accuracy (1111)": [[[0, 0.1], [200, 0.3], [1000, 0.6]]],
-        "qa accuracy (2222)": [[[1000, 0.9]]],
+        "Evaluation kl: reverse KL": [[[0, 1.5]]],
+        "Evaluation qa: accuracy (1111)": [[[0, 0.1], [200, 0.3], [1000, 0.6]]],
+        "Evaluation qa: accuracy (2222)": [[[1000, 0.9]]],
     }
 
 

@@ -65,7 +65,7 @@ def test_a_run_is_followed_from_before_its_start_through_a_preemption(distill, p
     losses = {int(file.stem): json.loads(file.read_text())["loss"] for file in folder.iterdir()}
     assert sorted(losses) == [1, 2, 3, 4]  # though the run keeps only its latest checkpoint
     assert resolve(f"{run}@best").checkpoint[1] == min(losses, key=losses.get)
-    assert ">Held-out loss<" in opd_jax.report(run, tmp_path / "report.html").read_text()
+    assert "Evaluation loss" in opd_jax.report(run, tmp_path / "report.html").read_text()
 
     assert len(opd_jax.watch(run, "loss", prompts, max_new_tokens=8, dtype="float32")) == len(store.saved_steps(run))
     logged = logged_scalars(run / "tensorboard" / folder.name, "eval/loss/loss")
