@@ -8,7 +8,6 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib import colormaps, ticker
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
@@ -133,7 +132,8 @@ def _scale_setting(figure: Figure, axes: Axes, axis: Axis) -> None:
         names = [name if len(name) <= _LONGEST_TICK else f"{name[: _LONGEST_TICK - 1]}…" for name in names]
         axes.set_xticks(places, names, parse_math=False)
         if (longest := max(map(len, names))) * len(names) > _LONGEST_TICK:
-            setp(axes.get_xticklabels(), rotation=40, ha="right", rotation_mode="anchor")
+            for label in axes.get_xticklabels():
+                label.set(rotation=40, ha="right", rotation_mode="anchor")
             figure.set_figheight(figure.get_figheight() + 0.6 * longest / _CHARACTERS_PER_INCH)
         axes.set_xlim(-0.5, len(places) - 0.5)
     elif places[0] > 0 and _unevenness(np.log(places)) < _unevenness(places) - 0.1:  # as rates and ranks are
