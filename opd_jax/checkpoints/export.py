@@ -99,7 +99,7 @@ def _about_dtype(stored: StoredModel, dtype: str) -> str:
             "At 16 bits, much of a small trained change is rounded away. An export in float32, the default, keeps it."
         )
     in_vllm = "use --dtype float32"
-    if stored.architecture.family.hybrid:
+    if stored.architecture.recurrence:
         in_vllm = "use --dtype bfloat16 all the same, since its linear attention takes only 16 bits"
     return (
         'Load it in float32 (dtype="float32" in transformers), and merge an adapter only in float32: 16 bits round '
