@@ -33,10 +33,9 @@ def rows_for(kernels: Kernels, inputs: Inputs, dim: int, windows: Collection[int
         return PackedRows.of(inputs.segments, inputs.prefixes)
 
     def prepare(segments: jax.Array, prefixes: jax.Array, window: int) -> Any:
-        spans = Spans.of(segments, prefixes, window)
         if kernels.attention == "splash":
-            return attention_splash.prepare(spans, segments)
-        return attention_triton.prepare(spans, dim)
+            return attention_splash.prepare(segments, window)
+        return attention_triton.prepare(Spans.of(segments, prefixes, window), dim)
 
     each_row = jax.vmap(prepare, (0, 0, None))
     prepared = {window: each_row(inputs.segments, inputs.prefixes, window) for window in windows}

@@ -14,7 +14,7 @@ from opd_jax.console import say
 from opd_jax.data.batch import Episode, pack
 from opd_jax.kernels.attention import rows_for
 from opd_jax.kernels.grouped import PRODUCTS, grouped_product
-from opd_jax.kernels.paged import attend_chunk, attend_tick, stored_dim
+from opd_jax.kernels.paged import as_stored, attend_chunk, attend_tick, stored_dim
 from opd_jax.kernels.saving import KEEP_COSTLY
 from opd_jax.kernels.table import FORMS, Job, Kernels, candidates
 from opd_jax.parallel import hosts
@@ -46,7 +46,7 @@ def checked_kernels(job: Job, models: tuple[Sizes, ...], mesh: Mesh) -> Kernels:
             continue
         for form, otherwise in zip(forms, [*forms, plain][1:], strict=True):
             tried = kernels._replace(**{operation: form})  # type: ignore[arg-type]
-            faults = hosts.gather([_fault(operation, tried, sizes, job.dtype, mesh) for sizes in users])
+            faults = hosts.gather([fault_of(operation, tried, sizes, job.dtype, mesh) for sizes in users])
             if not (fault := next((each for own in faults for each in own if each), "")):
                 kernels = tried
                 break
@@ -57,7 +57,8 @@ def checked_kernels(job: Job, models: tuple[Sizes, ...], mesh: Mesh) -> Kernels:
     return kernels
 
 
-def _fault(operation: str, kernels: Kernels, sizes: Sizes, dtype: str, mesh: Mesh) -> str:
+def fault_of(operation: str, kernels: Kernels, sizes: Sizes, dtype: str, mesh: Mesh) -> str:
+    """What is wrong with that operation's kernel, or "" if nothing is."""
     try:
         found = distance(operation, kernels, sizes, dtype, mesh)
     except Exception as error:  # JAX, Pallas, XLA and cuDNN each raise their own
@@ -140,11 +141,11 @@ def _paged(operation: str, kernels: Kernels, sizes: Sizes, dtype: str, mesh: Mes
         queries, *pages = _normal(key, dtype, (len(chunk), sizes.heads, dim), pool, pool)
         queries, found = (queries / 256).astype(activation_dtype(dtype)), []
         for stored in (dtype, "int8"):
-            keys, values = (jnp.round(20 * x).astype(stored) for x in pages)
+            pools = as_stored(kernels.paged, *(jnp.round(20 * x).astype(stored) for x in pages))
             for window in {0, min(sizes.window, page + 20)}:
                 form, ticking = kernels.paged, queries[: len(lengths), None]
-                found.append(attend_tick(form, ticking, keys, values, tables, lengths[:, None] - 1, window))
-                prefilled = attend_chunk(form, queries[None], keys, values, tables[:1], chunk[None], window)
+                found.append(attend_tick(form, ticking, pools, tables, lengths[:, None] - 1, window))
+                prefilled = attend_chunk(form, queries[None], pools, tables[:1], chunk[None], window)
                 found.append(jnp.where(chunk[:, None, None] >= 0, prefilled, 0))
         return found
 

@@ -10,6 +10,7 @@ Row = Float[Array, "length _heads dim"]
 
 # Paged attention
 Pages = Shaped[Array, "kv_heads pages page dim"]
+Pools = tuple[Shaped[Array, "..."], ...]  # the keys' and the values' `Pages`; on a TPU, one array of both
 Tables = Int[Array, "slots table"]  # each sequence's pages, in order
 Lengths = Int[Array, " slots"]  # 0 for an idle slot
 Queries = Float[Array, "slots heads dim"]  # scaled already

@@ -1,9 +1,9 @@
 """The one table that says which form of each operation a device takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opd_jax.data.batch import Layout
-from opd_jax.kernels import attention_triton
+from opd_jax.kernels import attention_triton, tpu
 from opd_jax.parallel.devices import gpu_capability, platform, tiles
 
 
@@ -26,11 +26,13 @@ class Kernels(NamedTuple):
         return attention_triton.BLOCK if self.attention == "triton" else tiles().attention
 
     @property
-    def compiler_options(self) -> dict[str, bool | int]:
+    def compiler_options(self) -> dict[str, Any]:
         """For every program that runs a model."""
+        if platform() == "tpu":
+            return tpu.compiler_options()
         if platform() != "gpu":
             return {}
-        options: dict[str, bool | int] = {
+        options = {
             "xla_gpu_enable_triton_gemm": False,  # cuBLAS reads a layer's weights from the stack, with no copy
             "xla_gpu_dot_merger_threshold_mb": 0,  # or matrices that share an input are joined by a copy for each use
         }

@@ -1,11 +1,14 @@
 """What each kind of chip can do, for predicting memory and time."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+
+from opd_jax.console import say
 
 GIB = 1 << 30
 # Estimates of memory can be this far out, so this share of a device is left unplanned.
@@ -71,15 +74,17 @@ CHIPS = {
     "v5e": Chip("tpu", ("TPU v5 lite", "TPU v5e"), 16 * GIB, 197e12, 819e9, 90e9, 8e-6),
     "v5p": Chip("tpu", ("TPU v5",), 95 * GIB, 459e12, 2765e9, 180e9, 8e-6),
     "v6e": Chip("tpu", ("TPU v6",), 32 * GIB, 918e12, 1638e9, 180e9, 8e-6),
+    "tpu7x": Chip("tpu", ("TPU7x",), 95 * GIB, 1155e12, 3700e9, 90e9, 8e-6),  # half a chip, which is a device to JAX
     "a100": Chip("gpu", ("A100",), GPU_SHARE * 79.2 * GIB, 312e12, 2039e9, 300e9, 10e-6, 8, 25e9, 8, _AS_H100),
     "h100": Chip("gpu", ("H100",), GPU_SHARE * 79.2 * GIB, 989e12, 3350e9, 450e9, 10e-6, 8, 50e9, 9, _ON_H100),
     "h200": Chip("gpu", ("H200",), GPU_SHARE * 139.8 * GIB, 989e12, 4800e9, 450e9, 10e-6, 8, 50e9, 9, _AS_H100),
+    "b200": Chip("gpu", ("B200",), GPU_SHARE * 178.3 * GIB, 2250e12, 7700e9, 900e9, 10e-6, 8, 50e9, 10, _AS_H100),
 }
 _HOST_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 _CPU_MEMORY = max(32 * GIB, _HOST_MEMORY)
 # Simulated devices share their cores, so splitting a layer among them never pays.
 _CPU = Chip("cpu", (), _CPU_MEMORY, 1e11, 2e10, 1e9, 1.0)
-_LIKELIEST = {"cpu": _CPU, "gpu": CHIPS["a100"], "tpu": CHIPS["v6e"]}
+_LIKELIEST = {"gpu": "a100", "tpu": "v6e"}
 _BETWEEN_SLICES = 3e9  # assumed bytes per second for each chip
 
 
@@ -91,11 +96,27 @@ def slices_of(devices: Sequence[Any]) -> list[list[Any]]:
     return [slices[index] for index in sorted(slices)]
 
 
+def kind_of(device_kind: str) -> str:
+    """The key in `CHIPS` of what JAX calls `device_kind`, or "" if it has none."""
+    return next((kind for kind, chip in CHIPS.items() if any(name in device_kind for name in chip.names)), "")
+
+
+@functools.cache
+def _stand_in(platform: str, device_kind: str) -> str:
+    say(
+        f"{device_kind} is not in opd_jax/parallel/chips.py, so meshes and shapes are chosen for its own memory "
+        f"and the {_LIKELIEST[platform]}'s speeds."
+    )
+    return _LIKELIEST[platform]
+
+
 def this_chip() -> Chip:
     """The table's entry for this host's devices, with the memory that they report."""
     device = jax.local_devices()[0]
-    known = (chip for chip in CHIPS.values() if any(name in device.device_kind for name in chip.names))
-    chip = next(known, _LIKELIEST[device.platform])
+    if device.platform == "cpu":
+        chip = _CPU
+    else:
+        chip = CHIPS[kind_of(device.device_kind) or _stand_in(device.platform, device.device_kind)]
     first, *others = slices_of(jax.devices())
     if others:
         chip = chip._replace(node=len(first), network=_BETWEEN_SLICES)

@@ -25,7 +25,7 @@ _TILES = {
     "gpu": Tiles(attention=512, head=1024, micro_batch=4096, page=64, prefill=512, cached=2048, slots=256),
     "tpu": Tiles(attention=512, head=1024, micro_batch=4096, page=128, prefill=512, cached=2048, slots=256),
 }
-_assumed: ContextVar[tuple[str, float] | None] = ContextVar("platform", default=None)
+_assumed: ContextVar[tuple[str, float, str] | None] = ContextVar("platform", default=None)
 
 
 def platform() -> str:
@@ -34,13 +34,23 @@ def platform() -> str:
 
 
 @contextmanager
-def assuming(name: str, capability: float = 9) -> Iterator[None]:
+def assuming(name: str, capability: float = 9, device_kind: str = "") -> Iterator[None]:
     """For planning or lowering on behalf of devices that are not here. Programs traced before are not redone."""
-    token = _assumed.set((name, capability))
+    token = _assumed.set((name, capability, device_kind))
     try:
         yield
     finally:
         _assumed.reset(token)
+
+
+def is_assumed() -> bool:
+    return _assumed.get() is not None
+
+
+def device_kind() -> str:
+    """JAX's name for the devices, such as "TPU v6 lite"."""
+    assumed = _assumed.get()
+    return assumed[2] if assumed else jax.local_devices()[0].device_kind
 
 
 def on_cpu() -> bool:

@@ -15,9 +15,9 @@ from opd_jax.models.architecture import normalise_config, read_architecture
 from opd_jax.models.head import hidden_states
 from opd_jax.models.model import Model
 from opd_jax.models.placement import job_for
-from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import make_mesh, on_mesh, sharding
 from opd_jax.studies.compiler import absent_devices
+from tests.helpers.pod import as_on_tpu
 
 SHAPE = (2, 16384)
 GEMMA3 = {
@@ -60,7 +60,7 @@ def for_gpu(form):
 
 def for_tpu():
     jax.config.update("jax_num_cpu_devices", 4)
-    with assuming("tpu"):
+    with as_on_tpu("v6e"):
         text = traced(jax.devices()).lower(lowering_platforms=("tpu",)).as_text()
     return {"kernels": text.count("@tpu_custom_call")}
 
@@ -69,7 +69,7 @@ def checks_built(kind):
     """A check that did not compile would send every run to the plain forms."""
     jax.config.update("jax_num_cpu_devices", 4)
     on_tpu, built = kind == "tpu", []
-    with assuming("tpu") if on_tpu else absent_devices(kind, 4) as devices:
+    with as_on_tpu("v6e") if on_tpu else absent_devices(kind, 4) as devices:
         mesh, best = make_mesh(fsdp=2, tensor=2, devices=devices or ()), best_kernels(Job("bfloat16", 256))
         for operation, form in zip(FORMS, best, strict=False):
             for sizes in (Sizes(32, 4, 128, 0, (768, 2048)), Sizes(8, 1, 256, 1024, (512, 2560))) if form else ():

@@ -1,14 +1,18 @@
 """Builds a run's programs at full size, with no weights and no accelerator, and describes them in JSON."""
 
+import inspect
 import json
 import re
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import jax
+from jax.experimental.pallas import tpu as pallas_tpu
 
 import opd_jax
+from opd_jax.parallel.chips import CHIPS
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.mesh import make_mesh
 from opd_jax.planning.abstract import abstract_models
@@ -64,9 +68,18 @@ def compile_update(config, plan):
     return {"score": score, "update": update, "compiled": peaks["updating"], "planned": planned, "fits": plan.fits}
 
 
+@contextmanager
+def as_on_tpu(kind):
+    """For lowering, in a process of its own. Pallas asks what chip the devices are, and they are CPUs."""
+    name, info = CHIPS[kind].names[0], inspect.getmodule(pallas_tpu.get_tpu_info)
+    info.registry["cpu"] = lambda: pallas_tpu.get_tpu_info_for_chip(pallas_tpu.ChipVersion[f"TPU_{kind.upper()}"], 1)
+    with assuming("tpu", device_kind=name):
+        yield
+
+
 def lower_for_tpu(config, plan):
     jax.config.update("jax_num_cpu_devices", plan.chips)
-    with assuming("tpu"):
+    with as_on_tpu(plan.kind):
         models = models_on(jax.devices(), config, plan)
         programs = sampling_programs(config, models, plan.sampler.shape) | updating_programs(
             config, models, plan.row_length

@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +16,21 @@ import numpy as np
 import pytest
 
 from opd_jax.data.batch import Episode, pack
-from opd_jax.kernels import attention_triton, checks, table
+from opd_jax.kernels import attention_splash, attention_triton, checks, grouped_megablox, paged_tpu, table, tpu
 from opd_jax.kernels.attention import rows_for
 from opd_jax.kernels.delta_rule import delta_rule
 from opd_jax.kernels.grouped import PRODUCTS, grouped_product
-from opd_jax.kernels.paged import attend_chunk, attend_tick, chunk_table
+from opd_jax.kernels.paged import as_stored, attend_chunk, attend_tick, chunk_table
 from opd_jax.kernels.table import FORMS, Form, Job, Kernels, best_kernels
 from opd_jax.models.experts import sort_by_expert
 from opd_jax.parallel.devices import assuming, gpu_capability
 from opd_jax.parallel.mesh import make_mesh
 from opd_jax.studies.compiler import ENVIRONMENT
 from tests.helpers import tiny
+from tests.helpers.interpreter import tpu_interpreter  # noqa: F401
 from tests.planning.test_pods import gpu_compiler  # noqa: F401
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("tpu_interpreter")]
 BLOCK = 128
 SLOW = {"splash", "tpu", "megablox"}
 
@@ -114,6 +116,30 @@ def test_outputs_and_gradients_equal_dense_attention(kernel, dim, window, dtype,
         np.testing.assert_allclose(jnp.float32(ours) * real, theirs * real, atol=tolerance * np.abs(theirs).max())
 
 
+@pytest.fixture
+def large_blocks(monkeypatch):
+    monkeypatch.setattr(tpu, "takes_large_blocks", lambda: True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cpu_tiles", "large_blocks")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="in float32, by the interpreter")
+@pytest.mark.parametrize(("window", "block", "copies"), [(0, 512, 5), (300, 256, 0)])
+def test_splashs_large_blocks_pad_the_row_and_equal_dense_attention(window, block, copies):
+    length = 17 * BLOCK
+    assert (attention_splash.block_for(length, window), attention_splash.gradient_copies(length, window)) == (
+        block,
+        copies,
+    )
+    inputs = packed("splash", [(70, [1100, 1]), (30, [830])], length)
+    real, random = (inputs.segments >= 0)[..., None, None], np.random.default_rng(0)
+    arrays = [jnp.float32(random.normal(size=(1, length, heads, 16))) for heads in (2, 1, 1, 2)]
+    arrays[-1] *= real
+    expected = both_passes(functools.partial(dense_attention, dense_mask(inputs, window)[:, None]))(*arrays)
+    for ours, theirs in zip(both_passes(kernel_attention("splash", inputs, window))(*arrays), expected, strict=True):
+        np.testing.assert_allclose(ours * real, theirs * real, atol=1e-5 * np.abs(theirs).max())
+
+
 def visited_blocks(kernel, inputs, window):
     """By each of the three kernels. Head h has NaN in block h, and a product spreads it even where the weight is 0."""
     length = inputs.tokens.shape[1]
@@ -146,61 +172,126 @@ def test_the_kernels_visit_only_the_blocks_that_the_sequences_need(kernel, windo
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("gpu_compiler")
-@pytest.mark.parametrize(("kind", "calls"), [("triton", 3), ("cudnn", 2), ("splash", 3)])
+@pytest.mark.parametrize(("kind", "calls"), [("triton", 3 + 3), ("cudnn", 2 + 2), ("splash", 3 + 2)])
 def test_long_rows_compile_with_one_forward_pass_and_no_loop_that_waits_for_the_host(kind, calls):
     command = [sys.executable, tiny.HELPERS / "attention_programs.py", kind]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT)
     assert result.returncode == 0, result.stderr
     built = json.loads(result.stdout)
-    assert built.pop("kernels") == 2 * calls  # for a sliding and a full layer: one forward, and the rest backward
+    assert built.pop("kernels") == calls  # for a sliding and a full layer: one forward, and the rest backward
     assert not built.get("open_loops")
 
 
 PAGE = 16
 
 
-def paged_case(dtype):
+def paged_case(dtype, kv_heads=2, heads=8):
     random = np.random.default_rng(0)
     tables = random.permutation(128).reshape(8, 16).astype(np.int32)
-    keys, values = np.round(20 * random.normal(size=(2, 2, 128, PAGE, 128))).astype(dtype)
-    return (random.normal(size=(64, 8, 128)) / 100).astype("bfloat16").astype(np.float32), keys, values, tables
+    keys, values = np.round(20 * random.normal(size=(2, kv_heads, 128, PAGE, 128))).astype(dtype)
+    return (random.normal(size=(64, heads, 128)) / 100).astype("bfloat16").astype(np.float32), keys, values, tables
 
 
 def attention_at(position, query, keys, values, table, window):
     """In float64."""
     seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
-    keys, values = (x[:, table].reshape(2, -1, 128)[:, seen].astype(float).repeat(4, axis=0) for x in (keys, values))
+    keys, values = (x[:, table].reshape(len(x), -1, 128)[:, seen].astype(float) for x in (keys, values))
+    keys, values = (x.repeat(len(query) // len(x), axis=0) for x in (keys, values))
     weights = np.exp(np.einsum("hd,hkd->hk", query, keys))
     return np.einsum("hk,hkd->hd", weights / weights.sum(1, keepdims=True), values)
 
 
 @pytest.mark.parametrize(("dtype", "window"), [("bfloat16", 0), ("int8", 0), ("bfloat16", 40)])
 @pytest.mark.parametrize("form", forms("paged"))
-def test_a_tick_is_attention_over_the_live_tokens(form, dtype, window):
-    queries, keys, values, tables = paged_case(dtype)
+def test_a_tick_is_attention_over_the_live_tokens(form, dtype, window, heads=(2, 8)):
+    queries, keys, values, tables = paged_case(dtype, *heads)
+    pools = as_stored(form, jnp.asarray(keys), jnp.asarray(values))
     positions = np.array([0, -1, 15, 16, 39, 40, 249, 99], np.int32)
-    tick = jax.jit(attend_tick, static_argnums=(0, 6))
-    found = np.asarray(tick(form, queries[:8, None], keys, values, tables, positions[:, None], window))[:, 0]
+    tick = jax.jit(functools.partial(attend_tick), static_argnums=(0, 5))
+    found = np.asarray(tick(form, queries[:8, None], pools, tables, positions[:, None], window))[:, 0]
     assert not found[1].any()
-    exact = form == "plain" or (form == "tpu" and jax.default_backend() == "cpu")  # the others round their weights
+    tolerance = {"plain": 1e-3, "triton": 0.15, "tpu": 0.3}[form]  # of values up to 80; kernels round to bfloat16
     for slot in np.flatnonzero(positions >= 0):
         expected = attention_at(positions[slot], queries[slot], keys, values, tables[slot], window)
-        np.testing.assert_allclose(found[slot], expected, atol=1e-3 if exact else 0.15)  # of values up to 80
+        np.testing.assert_allclose(found[slot], expected, atol=tolerance)
 
 
 @pytest.mark.parametrize(("dtype", "window"), [("bfloat16", 0), ("int8", 40)])
 @pytest.mark.parametrize("form", forms("paged"))
-def test_a_chunk_is_attention_over_the_tokens_up_to_each(form, dtype, window):
-    queries, keys, values, tables = paged_case(dtype)
-    chunk = jax.jit(attend_chunk, static_argnums=(0, 6))
+def test_a_chunk_is_attention_over_the_tokens_up_to_each(form, dtype, window, heads=(2, 8)):
+    queries, keys, values, tables = paged_case(dtype, *heads)
+    pools = as_stored(form, jnp.asarray(keys), jnp.asarray(values))
+    chunk = jax.jit(functools.partial(attend_chunk), static_argnums=(0, 5))
     for first, count in ((0, 64), (101, 50), (250, 6), (0, 0)):  # the third ends with the table; the last is blank
         positions = np.where(np.arange(64) < count, first + np.arange(64), -1).astype(np.int32)
-        found = chunk(form, queries[None].astype("bfloat16"), keys, values, tables[:1], positions[None], window)
+        found = chunk(form, queries[None].astype("bfloat16"), pools, tables[:1], positions[None], window)
         found = np.asarray(found[0], float)
         assert np.isfinite(found).all()
         for index in range(count):
             expected = attention_at(first + index, queries[index], keys, values, tables[0], window)
             np.testing.assert_allclose(found[index], expected, atol=0.4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="the TPU's kernel")
+@pytest.mark.parametrize(("dtype", "window", "heads"), [("int8", 0, (3, 9)), ("bfloat16", 70, (4, 4))])
+def test_a_tpu_takes_odd_heads_several_blocks_and_tables_too_large_for_one_call(monkeypatch, dtype, window, heads):
+    monkeypatch.setattr(paged_tpu, "_TABLE_ENTRIES", 5 * 128)
+    monkeypatch.setattr(paged_tpu, "_MOST_PAGES", 3)
+    test_a_tick_is_attention_over_the_live_tokens("tpu", dtype, window, heads)
+    test_a_chunk_is_attention_over_the_tokens_up_to_each("tpu", dtype, window, heads)
+
+
+def tpu_calls(slots, table, window=0, kv_heads=8):
+    """The arguments that the TPU's kernel would get in a tick."""
+    pool = jax.eval_shape(paged_tpu.interleaved, *[jax.ShapeDtypeStruct((kv_heads, 999, 128, 128), "bfloat16")] * 2)
+    shapes = (slots, 32, 128), (slots, table), (slots,)
+    queries, tables, lengths = map(jax.ShapeDtypeStruct, shapes, ("float32", "int32", "int32"))
+    with (
+        assuming("tpu", device_kind="TPU v6 lite"),
+        mock.patch.object(paged_tpu, "ragged_paged_attention", side_effect=lambda x, *_, **__: x) as kernel,
+    ):
+        jax.eval_shape(functools.partial(paged_tpu.attend, window=window), queries, pool, tables, lengths)
+    return kernel.call_args_list
+
+
+def test_a_tpu_reads_megabytes_at_a_time_only_within_the_window_and_with_tables_that_fit_scalar_memory():
+    for kv_heads, mebibytes in ((8, 4), (1, 1)):
+        (call,) = tpu_calls(256, 136, kv_heads=kv_heads)
+        assert call.kwargs["num_kv_pages_per_block"] * 128 * kv_heads * 2 * 128 * 2 == mebibytes << 20
+    (call,) = tpu_calls(256, 1024, window=4096)
+    assert call.args[3].shape == (256, 4096 // 128 + 1)
+    assert [call.args[3].shape for call in tpu_calls(256, 1024)] == [(128, 1024)] * 2
+
+
+@pytest.mark.parametrize(
+    ("chip", "users", "scoped", "overlapped", "blocks"),
+    [
+        ("TPU v6 lite", "", "98304", True, (1024, 2048, 1280)),
+        ("TPU v5", "", "61440", True, (1024, 2048, 1280)),
+        ("TPU7x", "", "61440", False, (1024, 2048, 1280)),
+        ("TPU v4", "", None, False, (512, 512, 640)),
+        ("TPU v99", "", None, False, (512, 512, 640)),
+        ("TPU v6 lite", "--xla_tpu_scoped_vmem_limit_kib=16384", None, True, (512, 512, 640)),
+        ("TPU v6 lite", "--a --xla_tpu_overlap_compute_collective_tc=false", "98304", False, (1024, 2048, 1280)),
+    ],
+)
+def test_each_tpu_has_its_flags_unless_the_user_does_and_blocks_that_fit(
+    monkeypatch, chip, users, scoped, overlapped, blocks
+):
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", users)
+    with assuming("tpu", device_kind=chip):
+        options = Kernels().compiler_options
+        splash = [attention_splash.block_for(length, 0) for length in (4608, 17408)]
+        assert (*splash, grouped_megablox._block(2560, 2048)) == blocks
+    assert options.get("xla_tpu_scoped_vmem_limit_kib") == scoped
+    assert ("xla_tpu_overlap_compute_collective_tc" in options) == overlapped
+
+
+def test_a_flag_that_the_compiler_refuses_is_left_out(capsys):
+    assert tpu._is_accepted.__wrapped__("xla_embed_ir_in_executable", "true")
+    assert not tpu._is_accepted.__wrapped__("xla_tpu_no_such_flag", "true")
+    assert "refused xla_tpu_no_such_flag=true" in capsys.readouterr().err
 
 
 def test_a_gpus_prefill_takes_a_few_sizes_of_table():

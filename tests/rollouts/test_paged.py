@@ -22,6 +22,7 @@ from opd_jax.rollouts.sampler import Sampler, shape_for
 from opd_jax.studies.programs import sampling_programs
 from opd_jax.teachers.compare import compare
 from tests.helpers import tiny
+from tests.helpers.interpreter import tpu_interpreter  # noqa: F401
 
 STOPS_SOMETIMES = Vocabulary(tiny.TOKENS, 264, (3, 70, 140, 210))
 NEVER_STOPS = Vocabulary(tiny.TOKENS, 264, (263,))
@@ -54,6 +55,7 @@ def gaps(model, episodes, vocabulary):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("tpu_interpreter")
 @pytest.mark.parametrize("kernel", ["triton", "tpu"])
 def test_sampling_through_a_kernel_has_the_trainers_probabilities(teacher, kernel):
     model = tiny.load(teacher, "bfloat16", paged=kernel)
