@@ -6,6 +6,7 @@ import numpy as np
 
 from opd_jax.data.batch import FEW
 from opd_jax.kernels.attention_cudnn import workspace_bytes
+from opd_jax.kernels.attention_splash import gradient_copies
 from opd_jax.kernels.grouped import PRODUCTS
 from opd_jax.models.model import Model, WeightShapes
 from opd_jax.parallel.devices import divide_up, tiles
@@ -85,6 +86,8 @@ def _layer_bytes(model: Model, length: int, backward: bool) -> float:
     if not backward:
         return weights + size * (length * 2 * spec.width + 2 * routed + 2 * rows * inner)
     numbers = length * (12 * spec.width + 2 * _attention_width(model)) + 2 * routed + 8 * rows * inner
+    if model.kernels.attention == "splash":
+        numbers += length * gradient_copies(length) * spec.heads * spec.head_dim / tensor
     recurrent = length * 4 * 12 * spec.recurrence.channels / tensor if spec.recurrence else 0
     return 2 * weights + size * numbers + recurrent
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float32, Int, Shaped
 
-from opd_jax.kernels.paged import attend_chunk, attend_tick, stored_dim
-from opd_jax.kernels.shapes import Heads, KeyHeads, Pages, Positions, Tables
+from opd_jax.kernels.paged import as_stored, attend_chunk, attend_tick, heads_in, stored_dim
+from opd_jax.kernels.shapes import Heads, KeyHeads, Pools, Positions, Tables
 from opd_jax.models.architecture import LINEAR, Architecture
 from opd_jax.models.layers import Memory
 from opd_jax.models.model import Model
@@ -19,7 +19,8 @@ from opd_jax.parallel.mesh import Axes, local_partition, per_device
 from opd_jax.parallel.storage import storage_dtype, to_storage
 
 Steps = Float32[Array, "kv_heads dim"]
-Stored = Shaped[Array, "rows length kv_heads dim"]  # keys or values, as the pages hold them
+Pool = Shaped[Array, "groups pages page *entry"]  # a group is one head, or on a TPU several
+Entries = Shaped[Array, "groups tokens *entry"]
 Slot = Int[Array, ""]  # negative for the latest prompt
 Places = Int[Array, " rows"]  # a slot for each row; negative for an idle one
 Targets = Int[Array, " slots"]  # a page for each slot; negative where there is nothing to do
@@ -28,21 +29,20 @@ Targets = Int[Array, " slots"]  # a page for each slot; negative where there is 
 class KeysAndValues(NamedTuple):
     """An attention layer's pool."""
 
-    keys: Pages
-    values: Pages
+    pools: Pools
     steps: tuple[Steps, Steps] | None  # what 1 means in int8 keys, and in values
 
     def axes(self) -> "KeysAndValues":
         return jax.tree.map(lambda _: ("heads",), self)
 
     def forked(self, page: Int[Array, ""], targets: Targets) -> Self:
-        def copy(pages: Pages, page: Array, targets: Targets) -> Pages:
+        def copy(pages: Pool, page: Array, targets: Targets) -> Pool:
             source = _take(pages, page)
             return _put(pages, targets, jnp.repeat(source[:, None], len(targets), axis=1))
 
-        heads, whole = local_partition(("heads",), self.keys.shape), PartitionSpec()
+        heads, whole = local_partition(("heads",), self.pools[0].shape), PartitionSpec()
         run = per_device(copy, (heads, whole, whole), heads)
-        return self._replace(keys=run(self.keys, page, targets), values=run(self.values, page, targets))
+        return self._replace(pools=tuple(run(pool, page, targets) for pool in self.pools))
 
     def narrowed(self, places: Places) -> Self:
         return self  # pages belong to no slot
@@ -91,10 +91,13 @@ def empty_layer(model: Model, kind: str, slots: int, pages: int, page: int, dtyp
     if kind == LINEAR:
         assert spec.recurrence
         return Memories(Memory.blank(spec.recurrence, slots), Memory.blank(spec.recurrence, 1))
-    heads, dim = stored_heads(spec, model.mesh.shape["tensor"]), stored_dim(spec.head_dim, model.kernels.paged)
-    zeros = jnp.zeros((heads, pages, page, dim), storage_dtype(dtype))
+    tensor, form = model.mesh.shape["tensor"], model.kernels.paged
+    heads = stored_heads(spec, tensor)
+    shards = 1 if heads % tensor else tensor
+    zeros = jnp.zeros((heads // shards, pages, page, stored_dim(spec.head_dim, form)), storage_dtype(dtype))
+    pools = tuple(jnp.repeat(pool, shards, axis=0) for pool in as_stored(form, zeros, zeros))
     ones = jnp.ones((heads, spec.head_dim))
-    return KeysAndValues(zeros, zeros, (ones, ones) if dtype == "int8" else None)
+    return KeysAndValues(pools, (ones, ones) if pools[0].dtype == jnp.int8 else None)
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["layer", "tables", "slot"], meta_fields=["kernel"])
@@ -111,10 +114,10 @@ class Cached:
         self, queries: Heads, keys: KeyHeads, values: KeyHeads, positions: Positions, window: int = 0
     ) -> tuple[Heads, Self]:
         assert isinstance(self.layer, KeysAndValues)
-        repeats = len(self.layer.keys) // keys.shape[2]
+        repeats = heads_in(self.layer.pools) // keys.shape[2]
         keys, values = jnp.repeat(keys, repeats, axis=2), jnp.repeat(values, repeats, axis=2)
         heads = local_partition((None, None, "heads"), keys.shape)
-        pool = local_partition(("heads",), self.layer.keys.shape)
+        pool = local_partition(("heads",), self.layer.pools[0].shape)
         whole = PartitionSpec()
         run = per_device(
             functools.partial(self._store_and_attend, window=window),
@@ -141,23 +144,23 @@ class Cached:
             scaled *= jnp.repeat(layer.steps[0], group, axis=0)
 
         def padded(x: Array) -> Array:
-            return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, layer.keys.shape[-1] - dim)))
+            return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, layer.pools[0].shape[-1] - dim)))
+
+        def by_head(x: Array) -> Array:
+            stored = padded(to_storage(x, like=layer.pools[0]))
+            return stored.reshape(-1, *stored.shape[2:]).swapaxes(0, 1)
 
         write = _write_tick if self.slot is None else _write_chunk
-        layer = layer._replace(
-            keys=write(layer.keys, padded(to_storage(keys, like=layer.keys)), tables, positions),
-            values=write(layer.values, padded(to_storage(values, like=layer.values)), tables, positions),
-        )
+        entries = as_stored(self.kernel, by_head(keys), by_head(values))
+        pools = tuple(write(pool, new, tables, positions) for pool, new in zip(layer.pools, entries, strict=True))
         if self.slot is None:
-            attended = attend_tick(self.kernel, padded(scaled), layer.keys, layer.values, tables, positions, window)
+            attended = attend_tick(self.kernel, padded(scaled), pools, tables, positions, window)
         else:
-            attended = attend_chunk(
-                self.kernel, padded(scaled).astype(queries.dtype), layer.keys, layer.values, tables, positions, window
-            )
+            attended = attend_chunk(self.kernel, padded(scaled).astype(queries.dtype), pools, tables, positions, window)
         attended = attended[..., :dim]
         if layer.steps:
             attended *= jnp.repeat(layer.steps[1], group, axis=0)
-        return attended.astype(queries.dtype), layer
+        return attended.astype(queries.dtype), layer._replace(pools=pools)
 
     def recall(self) -> Memory:
         assert isinstance(self.layer, Memories)
@@ -181,11 +184,11 @@ class Cached:
         return replace(self, layer=Memories(jax.tree.map(put, self.layer.slots, memory), prompt))
 
 
-def _quantised(x: KeyHeads, steps: Steps) -> Stored:
+def _quantised(x: KeyHeads, steps: Steps) -> Int[Array, "rows length kv_heads dim"]:
     return jnp.clip(jnp.round(x / steps), -127, 127).astype(jnp.int8)
 
 
-def _take(pages: Pages, page: Int[Array, ""]) -> Shaped[Array, "kv_heads page dim"]:
+def _take(pages: Pool, page: Int[Array, ""]) -> Shaped[Array, "groups page *entry"]:
     """Were this read fused into the next write, XLA would copy the pool to keep them apart."""
     heads, size = pages.shape[:2]
     flat = pages.reshape(-1, *pages.shape[2:])
@@ -199,20 +202,20 @@ def _put(pool: Array, ids: Int[Array, " count"], new: Array) -> Array:
     return pool.reshape(-1, *pool.shape[2:]).at[rows].set(new, mode="drop").reshape(pool.shape)
 
 
-def _write_tick(pages: Pages, new: Stored, tables: Tables, positions: Positions) -> Pages:
-    heads, _, page, dim = pages.shape
+def _write_tick(pages: Pool, new: Entries, tables: Tables, positions: Positions) -> Pool:
+    heads, _, page, *entry = pages.shape
     ids = jnp.take_along_axis(tables, jnp.maximum(positions, 0) // page, axis=1)
     places = jnp.where(positions < 0, -1, ids * page + positions % page)
-    return _put(pages.reshape(heads, -1, dim), places[:, 0], new[:, 0].swapaxes(0, 1)).reshape(pages.shape)
+    return _put(pages.reshape(heads, -1, *entry), places[:, 0], new).reshape(pages.shape)
 
 
-def _write_chunk(pages: Pages, new: Stored, tables: Tables, positions: Positions) -> Pages:
+def _write_chunk(pages: Pool, new: Entries, tables: Tables, positions: Positions) -> Pool:
     """As whole pages. If the chunk starts within a page, the tokens before it are written back with it."""
-    heads, _, page, dim = pages.shape
+    heads, _, page, *entry = pages.shape
     first, offset = jnp.divmod(jnp.maximum(positions[0, 0], 0), page)
     places = first + jnp.arange(new.shape[1] // page + 1)
     ids = jnp.where(places * page <= positions.max(), tables[0].at[places].get(mode="clip"), -1)
     before = _take(pages, jnp.maximum(ids[0], 0))
-    run = jnp.pad(before, ((0, 0), (0, new.shape[1]), (0, 0)))
-    run = jax.lax.dynamic_update_slice_in_dim(run, new[0].swapaxes(0, 1), offset, axis=1)
-    return _put(pages, ids, run.reshape(heads, -1, page, dim))
+    run = jnp.pad(before, ((0, 0), (0, new.shape[1]), *[(0, 0)] * len(entry)))
+    run = jax.lax.dynamic_update_slice_in_dim(run, new, offset, axis=1)
+    return _put(pages, ids, run.reshape(heads, -1, page, *entry))

@@ -104,8 +104,8 @@ def empty_cache(model: Model, shape: SamplerShape, vocabulary: Vocabulary) -> Ca
     if shape.dtype == "int8":
         found = _on_each_copy(lambda model, _: int8_steps(model, vocabulary.size), model, None)
         for place, (layer, steps) in enumerate(zip(cache, found, strict=True)):
-            if isinstance(layer, KeysAndValues):
-                repeats = layer.keys.shape[1] // model.architecture.kv_heads
+            if isinstance(layer, KeysAndValues) and layer.steps:
+                repeats = layer.steps[0].shape[1] // model.architecture.kv_heads
                 cache[place] = layer._replace(
                     steps=jax.tree.map(functools.partial(jnp.repeat, repeats=repeats, axis=1), steps)
                 )

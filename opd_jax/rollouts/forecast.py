@@ -181,7 +181,7 @@ def _seconds(copy: Model, shape: SamplerShape, demand: Demand, counts: Counts, c
 def tick_seconds(copy: Model, shape: SamplerShape, cached: float, chip: Chip) -> float:
     """With so many tokens in the cache, over all slots."""
     rates, cache = chip.rates, abstract_cache(copy, shape._replace(pages=1))
-    pools = [(layer.keys, layer.values) for layer in cache if not isinstance(layer, Memories)]
+    pools = [layer.pools for layer in cache if not isinstance(layer, Memories)]
     share = rates.int8_cache if shape.dtype == "int8" else rates.cache
     reading = cached * device_bytes_of(pools) / shape.page / share + _STATE_PASSES * _state_bytes(cache) / rates.cache
     return _pass_seconds(copy, Work(shape.slots, 0, shape.slots), chip, rates.score) + reading / chip.bandwidth

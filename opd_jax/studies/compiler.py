@@ -34,8 +34,13 @@ ENVIRONMENT = {
     "JAX_ENABLE_COMPILATION_CACHE": "0",
 }
 # Multiprocessors, KiB of shared memory in each, MiB of L2, and GHz.
-_GPUS = {"a100": (108, 164, 40, 1.41), "h100": (132, 228, 50, 1.98), "h200": (132, 228, 50, 1.98)}
-_TPU_AXES = {"v4": 3, "v5p": 3, "v5e": 2, "v6e": 2}
+_GPUS = {
+    "a100": (108, 164, 40, 1.41),
+    "h100": (132, 228, 50, 1.98),
+    "h200": (132, 228, 50, 1.98),
+    "b200": (148, 228, 126, 1.96),
+}
+_TPU_AXES = {"v4": 3, "v5p": 3, "v5e": 2, "v6e": 2, "tpu7x": 3}
 
 
 def compiled_bytes(config: Config, architectures: Architectures, costs: Costs, kind: str, chips: int) -> dict[str, int]:
@@ -98,8 +103,9 @@ def program_bytes(compiled: Any) -> int:
 def absent_devices(kind: str, chips: int) -> Iterator[Sequence[Any]]:
     """Devices that programs can be compiled for, and not run on."""
     if kind not in _GPUS:
-        with assuming("tpu"):
-            yield topologies.get_topology_desc(f"{kind}:{_torus(chips, _TPU_AXES[kind])}", "tpu").devices
+        torus = _torus(divide_up(chips, 2) if kind == "tpu7x" else chips, _TPU_AXES[kind])  # two devices to a chip
+        with assuming("tpu", device_kind=CHIPS[kind].names[0]):
+            yield topologies.get_topology_desc(f"{kind}:{torus}", "tpu").devices
         return
     node = CHIPS[kind].node
     nodes = f"{divide_up(chips, node)}x1x{min(chips, node)}"
@@ -120,10 +126,10 @@ def _torus(chips: int, axes: int) -> str:
 def _describe_gpu(kind: str) -> str:
     """As XLA's GpuTargetConfigProto."""
     capability, (cores, shared, l2, clock) = CHIPS[kind].capability, _GPUS[kind]
-    extension = "feature_extension: ACCELERATED_FEATURES" if capability == 9 else ""
+    extension = "feature_extension: ACCELERATED_FEATURES" if capability >= 9 else ""
     device = {
         "core_count": cores,
-        "fpus_per_core": 128 if capability == 9 else 64,
+        "fpus_per_core": 128 if capability >= 9 else 64,
         "clock_rate_ghz": clock,
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
