@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from opd_jax.console import say
-from opd_jax.errors import UserError
+from opd_jax.errors import TemporaryError
 from opd_jax.files import is_remote, make_folder
 
 BEAT_SECONDS = 5.0
@@ -40,7 +40,7 @@ def _holding(lock: Path, refusal: str) -> Iterator[None]:
         with _lease(lock) if is_remote(lock) else filelock.FileLock(lock, blocking=False):
             yield
     except filelock.Timeout as error:
-        raise UserError(refusal) from error
+        raise TemporaryError(refusal) from error
 
 
 @contextmanager

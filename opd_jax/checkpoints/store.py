@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 from opd_jax.checkpoints.integrity import checksums, not_finite
 from opd_jax.checkpoints.writer import Items, LiteralPath, background_writer
 from opd_jax.console import say
-from opd_jax.errors import DivergedError, Interrupted, SharedError, UserError
+from opd_jax.errors import DivergedError, Interrupted, SharedError, TemporaryError, UserError
 from opd_jax.files import is_remote, read_json, remove_folder
 from opd_jax.fingerprints import checksum
 from opd_jax.models.model import Weights, WeightShapes
@@ -185,7 +185,7 @@ def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax passes on whatever its storage layer raises, some as bare Exceptions
-        raise UserError(
+        raise TemporaryError(
             f"Cannot read checkpoint {folder.name} of {folder.parent.parent}. If it is damaged, move it away. "
             f"{error!s:.300}"
         ) from error
@@ -249,7 +249,7 @@ def _cause(error: Exception) -> str:
     return "it took too long" if isinstance(error, TimeoutError) else f"{error!s:.300}"
 
 
-class CannotSaveError(UserError):
+class CannotSaveError(TemporaryError):
     """The storage failed, so trying again on the way out would only fail again."""
 
 

@@ -12,7 +12,7 @@ import opd_jax
 from opd_jax.caches import pruned_cache
 from opd_jax.cli.flags import split_overrides, workdir
 from opd_jax.console import console, say
-from opd_jax.errors import Interrupted, UserError
+from opd_jax.errors import FAILED, USER_ERROR, Interrupted, UserError, is_temporary
 from opd_jax.files import location
 
 COMMANDS = ("train", "sample", "score", "eval", "export", "sweep", "report", "plan")
@@ -46,9 +46,9 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
     except KeyboardInterrupt:
         return _leave("Interrupted.", 130)
     except (UserError, OSError) as error:
-        return _leave(f"error: {error}", 1)
+        return _leave(f"error: {error}", FAILED if is_temporary(error) else USER_ERROR)
     except Exception:
-        return _leave(traceback.format_exc(), 1)
+        return _leave(traceback.format_exc(), FAILED)
     return 0
 
 

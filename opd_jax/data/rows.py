@@ -16,6 +16,7 @@ from opd_jax.data.json_files import read_json, read_jsonl
 from opd_jax.data.text_files import format_of
 from opd_jax.errors import UserError
 from opd_jax.files import is_remote, location
+from opd_jax.hub import hub_error
 
 _FORMATS = (*ROW_FORMATS, ".txt")
 _ARROW_FORMATS = (".parquet", ".arrow")
@@ -169,9 +170,8 @@ def _hub(name: str, subset: str, split: str) -> Any:
     try:
         loaded = datasets.load_dataset(name, subset or None, split=split or None)
     except Exception as error:  # datasets, the hub client and the network each have errors of their own
-        raise UserError(
-            f"{name} is not a local file, and loading it from the hub failed. Check the name, subset and split. {error}"
-        ) from error
+        problem = f"{name} is not a local file, and loading it from the hub failed"
+        raise hub_error(f"{problem}. Check the name, subset and split. {error}", error) from None
     if split:
         return loaded
     if "train" not in loaded and len(loaded) > 1:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from opd_jax.console import console
-from opd_jax.errors import Interrupted, SharedError, UserError
+from opd_jax.errors import Interrupted, SharedError, SharedTemporaryError, UserError, is_temporary
 
 Value = TypeVar("Value")
 
@@ -83,10 +83,10 @@ def on_leader(action: Callable[[], Value]) -> Value:
     try:
         outcome: dict[str, Any] = {"result": action() if is_leader() else None}
     except (UserError, OSError) as error:
-        outcome = {"error": str(error)}
+        outcome = _described(error)
     outcome = gather(outcome)[0]
     if "error" in outcome:
-        raise SharedError(outcome["error"])
+        raise _shared(outcome)
     return outcome["result"]
 
 
@@ -100,11 +100,19 @@ def together(action: Callable[[], Value]) -> Value:
     except Interrupted as stop:
         failure = {"signal": stop.signal_number}
     except (UserError, OSError) as error:
-        failure = {"error": str(error)}
+        failure = _described(error)
     first = next(filter(None, gather(failure)), None)
     if first:
-        raise Interrupted(first["signal"]) if "signal" in first else SharedError(first["error"])
+        raise Interrupted(first["signal"]) if "signal" in first else _shared(first)
     return result
+
+
+def _described(error: Exception) -> dict[str, Any]:
+    return {"error": str(error), "temporary": is_temporary(error)}
+
+
+def _shared(failure: dict[str, Any]) -> SharedError:
+    return (SharedTemporaryError if failure["temporary"] else SharedError)(failure["error"])
 
 
 def check_agreement(facts: Mapping[str, Any]) -> None:

@@ -87,7 +87,7 @@ def test_no_output_replaces_an_input_or_another_output(copied, teacher, prompts,
         ["sample", "--model", copied.path, "--prompt", "a", "--overwrite", "--out", copied.metrics_file],
         ["report", copied.path, "--overwrite", "--out", copied.metrics_file],
     ):
-        assert opd(*command) == 1
+        assert opd(*command) == 2
     link.unlink()
     assert tiny.snapshot(tmp_path) == before
 
@@ -96,7 +96,7 @@ def test_no_output_replaces_an_input_or_another_output(copied, teacher, prompts,
 def test_a_failing_reward_keeps_the_finished_steps_and_shows_its_line(distill, tmp_path, failure, capsys):
     name = reward_file(tmp_path, f"return calls.append(1) or ({failure} if len(calls) > 32 else len(response))")
     flags = tiny.flags(distill | {"reward.name": name, "steps": 5})
-    assert opd("train", "--config", "distill", "--workdir", tmp_path / "run", *flags) == 1
+    assert opd("train", "--config", "distill", "--workdir", tmp_path / "run", *flags) == 2
     assert Run(tmp_path / "run").last_step == 2
     assert ("not nan" if "nan" in failure else 'rew.py", line 5') in capsys.readouterr().err
 

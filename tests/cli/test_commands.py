@@ -35,7 +35,7 @@ def test_sampling_carries_on_where_it_was_interrupted(teacher, prompts, tmp_path
     out.write_bytes(whole[: len(whole) // 3])
     assert opd(*command) == 0
     assert out.read_bytes() == whole
-    assert opd(*command, "--seed", 1) == 1
+    assert opd(*command, "--seed", 1) == 2
     assert "--overwrite" in capsys.readouterr().err
     assert out.read_bytes() == whole
     assert opd(*command, "--seed", 1, "--overwrite") == 0
@@ -50,9 +50,9 @@ def test_outputs_overwrite_nothing_unasked(teacher, prompts, tmp_path):
         ["score", "--student", teacher, "--teacher", teacher],
         ["eval", "--model", teacher, "--task", "qa"],
     ):
-        assert opd(*command, "--data", prompts, "--out", out) == 1
+        assert opd(*command, "--data", prompts, "--out", out) == 2
     assert out.read_text() == "my notes"
-    assert opd("sample", "--model", teacher, "--data", prompts, "--out", prompts, "--overwrite") == 1
+    assert opd("sample", "--model", teacher, "--data", prompts, "--out", prompts, "--overwrite") == 2
 
 
 def test_text_cannot_drive_the_terminal(teacher, capsys):
@@ -86,7 +86,7 @@ def test_eval_grades_a_file_of_responses(tmp_path, capsys):
     texts = ["\\boxed{16}", "", "\\boxed{711}", "<think>\\boxed{11}</think>No idea."]
     responses = tiny.write_rows(tmp_path / "r.jsonl", [{"response": text} for text in texts])
     command = ["eval", "--responses", responses, "--task", "aime24", "--data", data]
-    assert opd(*command) == 1
+    assert opd(*command) == 2
     assert "4 responses, but there are 2 problems" in capsys.readouterr().err
     assert opd(*command, "--samples", 2, "--out", tmp_path / "out.json") == 0
     result = json.loads((tmp_path / "out.json").read_text())
@@ -167,7 +167,7 @@ def test_a_sweep_lists_meaningless_cells_and_goes_on_past_a_failure(distill, tmp
     (tmp_path / "loss.discount=0,loss.name=sampled_reverse_kl,seed=1" / "samples").mkdir(parents=True)
     distill = {key: value for key, value in distill.items() if key != "loss.name"}
     grids = ["--grid=loss.name=sampled_reverse_kl,forward_kl", "--grid=loss.discount=0.5,0", "--grid=seed=0,1"]
-    assert opd("sweep", "--config", "distill", "--workdir", tmp_path, *tiny.flags(distill), *grids) == 1
+    assert opd("sweep", "--config", "distill", "--workdir", tmp_path, *tiny.flags(distill), *grids) == 2
     table, messages = capsys.readouterr()
     assert messages.count("means nothing") == 2
     assert "These cells failed" in messages

@@ -108,7 +108,7 @@ def test_one_weight_that_is_not_finite_is_refused_by_every_command(teacher, prom
         ["score", "--student", teacher, "--teacher", model, "--data", prompts, *SHORT],
         ["export", "--model", model],
     ):
-        assert opd(*command, "--out", out) == 1
+        assert opd(*command, "--out", out) == 2
         assert "embed_tokens.weight is not all finite" in capsys.readouterr().err
         assert not out.exists()
 
@@ -128,7 +128,7 @@ def test_a_run_that_skipped_many_updates_does_not_say_that_it_finished(distill, 
     command = ["train", "--config", "distill", "--workdir", tmp_path / "run"]
     command += tiny.flags(distill | {"loss.name": f"{tmp_path}/spoilt.py:loss", "steps": 4})
     for _ in range(2):  # also when there is nothing left to do
-        assert opd(*command) == 1
+        assert opd(*command) == 2
         skipped = sum(line["skipped_updates"] for line in Run(tmp_path / "run").metrics())
         assert f"{skipped} of 4 updates were not finite" in capsys.readouterr().err
     assert all("NaN" not in file.read_text() for file in (tmp_path / "run").rglob("*.jsonl"))

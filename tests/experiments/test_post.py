@@ -231,7 +231,7 @@ def test_the_published_pipelines_run_on_stand_ins_and_skip_what_is_done(tmp_path
 
     before = written()
     assert main([*names, *flags]) == 0
-    assert main([*names, *flags, "--config.runs.*.steps=1"]) == 1
+    assert main([*names, *flags, "--config.runs.*.steps=1"]) == 2
     assert written() == before
     assert results == {name: Result.read(tmp_path / "results" / f"{name}.jsonl") for name in names}
 

@@ -292,7 +292,7 @@ def test_a_full_disk_stops_the_run_and_spares_the_last_checkpoint(launch, distil
 def test_a_sweep_on_two_hosts_goes_on_past_a_failure(launch, distill, tmp_path):
     (tmp_path / "two/seed=1/samples").mkdir(parents=True)
     command = ["sweep", "--config", "distill", "--workdir", tmp_path / "two", *tiny.flags(distill | LINEAR)]
-    assert statuses(launch(*command, "--grid", "seed=1,0", devices=2, hosts=2)) == [1, 1]
+    assert statuses(launch(*command, "--grid", "seed=1,0", devices=2, hosts=2)) == [2, 2]
     assert_runs_agree(tmp_path / "two/seed=0", tiny.train("distill", tmp_path / "one", distill | LINEAR).path)
 
 

@@ -181,7 +181,7 @@ def test_bad_input_gets_one_message_before_any_weights_load(
     monkeypatch.setattr(Loader, "_empty", lambda *_: pytest.fail("weights were loaded"))
     before = tiny.snapshot(finished_run.path)
     settings = distill | {"steps": 6} | {key: str(value).format(bad) for key, value in settings.items()}
-    assert main(["train", "--config", "distill", "--workdir", str(finished_run.path), *tiny.flags(settings)]) == 1
+    assert main(["train", "--config", "distill", "--workdir", str(finished_run.path), *tiny.flags(settings)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert tiny.snapshot(finished_run.path) == before
