@@ -6,7 +6,7 @@ from rich.console import Console
 
 import opd_jax
 from opd_jax.cli import flags
-from opd_jax.errors import UserError
+from opd_jax.errors import TemporaryError, UserError
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -35,4 +35,5 @@ def run(arguments: Namespace) -> None:
             results_table(cells)
         )  # so wide that no figure is cut short
     if failed := [cell.run.path.name for cell in cells if cell.failure]:
-        raise UserError(f"These cells failed, for the reasons above: {'; '.join(failed)}")
+        kind = TemporaryError if any(cell.temporary for cell in cells) else UserError
+        raise kind(f"These cells failed, for the reasons above: {'; '.join(failed)}")

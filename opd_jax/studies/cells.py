@@ -32,6 +32,7 @@ class Cell:
     unused: dict[str, str] = field(default_factory=dict)  # the settings that were left out, and why
     meaningless: str = ""  # why it was not run
     failure: str = ""
+    temporary: bool = False  # whether the failure may pass
 
 
 def plan_cells(

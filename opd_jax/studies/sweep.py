@@ -15,7 +15,7 @@ from rich.table import Table
 
 from opd_jax.checkpoints.run import Run
 from opd_jax.console import printable, say
-from opd_jax.errors import SharedError, UserError
+from opd_jax.errors import USER_ERROR, SharedError, UserError, is_temporary
 from opd_jax.files import location
 from opd_jax.parallel import hosts
 from opd_jax.reports.curves import Point, make_charts
@@ -60,6 +60,7 @@ def sweep(
             if jax.process_count() > 1 and not isinstance(error, SharedError):
                 raise  # the other hosts may not know of it
             cell.failure = str(error) if isinstance(error, UserError) else repr(error)
+            cell.temporary = is_temporary(error)
             say(f"{cell.run.path.name} failed: {cell.failure}")
     return cells
 
@@ -86,6 +87,7 @@ def _run_side_by_side(cells: list[Cell], config: str | Path, gpus: Sequence[str]
         result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
         if result.returncode:
             cell.failure = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
+            cell.temporary = result.returncode != USER_ERROR
             say(f"{cell.run.path.name} failed:\n{result.stderr[-2000:]}")
         free.put(devices)
 

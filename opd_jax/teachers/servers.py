@@ -11,7 +11,7 @@ from typing import Any, Self
 import urllib3
 
 from opd_jax import config
-from opd_jax.errors import UserError
+from opd_jax.errors import TemporaryError, UserError
 from opd_jax.objectives.vocabulary import Vocabulary
 
 API_KEY = "OPD_TEACHER_API_KEY"
@@ -49,11 +49,12 @@ class Connection:
             method = "POST" if body else "GET"
             reply = self._pool.request(method, self.url + path, json=body, retries=retry, redirect=False)
         except urllib3.exceptions.HTTPError as error:
-            raise self.error(f"did not answer: {getattr(error, 'reason', error)}") from None
+            raise self.error(f"did not answer: {getattr(error, 'reason', error)}", temporary=True) from None
         if reply.status in (401, 403):
             raise self.error(f"answered {reply.status}. Set {API_KEY} to its API key.")
         if reply.status != 200:
-            raise self.error(f"answered {reply.status} to {path}: {reply.data.decode(errors='replace')}")
+            text = reply.data.decode(errors="replace")
+            raise self.error(f"answered {reply.status} to {path}: {text}", temporary=reply.status in _RETRIED)
         with self.reading():
             return reply.json()
 
@@ -66,10 +67,10 @@ class Connection:
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise self.error(f"sent a reply of another form than vLLM's or SGLang's: {error!r}") from None
 
-    def error(self, problem: str) -> UserError:
+    def error(self, problem: str, temporary: bool = False) -> UserError:
         if self._key:  # a server may quote the request
             problem = problem.replace(self._key, "[key]")
-        return UserError(f"The teacher at {self.url} {problem:.600}")
+        return (TemporaryError if temporary else UserError)(f"The teacher at {self.url} {problem:.600}")
 
 
 class Server(ABC):
@@ -133,7 +134,7 @@ class Server(ABC):
         try:
             self.entries([0] * tokens, tokens - 1)
         except UserError as error:
-            raise UserError(f"{error} That was a request of {tokens} tokens. {advice}") from None
+            raise type(error)(f"{error} That was a request of {tokens} tokens. {advice}") from None
 
     def _is_same(self, sent: int, echoed: int) -> bool:
         return sent == echoed

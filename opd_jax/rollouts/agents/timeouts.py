@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection
 
 from opd_jax.console import say
-from opd_jax.errors import SharedError
+from opd_jax.errors import SharedTemporaryError
 from opd_jax.parallel import hosts
 from opd_jax.rollouts.agents.environment import Instance
 
@@ -28,7 +28,7 @@ class Timeouts:
         if len(recent) < MIN_COUNT:
             self._recent[what] = recent
         elif sum(recent) >= MAX_SHARE * len(recent):
-            raise SharedError(
+            raise SharedTemporaryError(
                 f"{sum(recent)} of the last {len(recent)} {what} of {self.environment} timed out. "
                 "Fix what hangs, or raise environment.timeout (--tool-timeout)."
             )
@@ -41,7 +41,7 @@ class Timeouts:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         stuck = max(hosts.gather(len(self._threads)))
         if stuck > MAX_STUCK_THREADS:
-            raise SharedError(
+            raise SharedTemporaryError(
                 f"{stuck} calls of {self.environment} timed out and are still running, each on a thread. "
                 "Give whatever they wait for a timeout of its own."
             )
