@@ -59,7 +59,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _staged(path: Path) -> Iterator[Path]:
+def staged(path: Path) -> Iterator[Path]:
     """A local file that takes the place of `path` if all goes well."""
     if is_remote(path):
         with tempfile.TemporaryDirectory() as folder:
@@ -79,7 +79,7 @@ def _staged(path: Path) -> Iterator[Path]:
 def append(path: Path, text: str, keep: int | None = None) -> None:
     """Adds `text` durably, after the first `keep` bytes if given."""
     if is_remote(path):
-        with _staged(path) as local:
+        with staged(path) as local:
             if path.exists():
                 copy_file(path, local)
             append(local, text, keep)
@@ -115,7 +115,7 @@ def _is_part_of(file: Path, given: Path) -> bool:
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """A text file that takes the place of `path` only once it is complete."""
-    with _staged(path) as local, local.open("w", encoding="utf-8", errors="backslashreplace") as file:
+    with staged(path) as local, local.open("w", encoding="utf-8", errors="backslashreplace") as file:
         yield file
 
 

@@ -54,6 +54,16 @@ QWEN3_5_9B = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+OLMO3_7B = {
+    "model_type": "olmo3",
+    "vocab_size": 100278,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+}
 SMALL = {
     "model_type": "llama",
     "vocab_size": 8192,
@@ -65,7 +75,14 @@ SMALL = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
-MODELS = {"8B": QWEN3_8B, "0.6B": QWEN3_0_6B, "30B-A3B": QWEN3_30B_A3B, "3.5-9B": QWEN3_5_9B, "small": SMALL}
+MODELS = {
+    "8B": QWEN3_8B,
+    "0.6B": QWEN3_0_6B,
+    "30B-A3B": QWEN3_30B_A3B,
+    "3.5-9B": QWEN3_5_9B,
+    "olmo3-7B": OLMO3_7B,
+    "small": SMALL,
+}
 
 
 def with_layers(config: dict, layers: int) -> dict:
@@ -113,7 +130,7 @@ def write_random_model(config: dict, folder: Path) -> Path:
             values = np.resize(noise, shape) if is_matrix(name) else np.ones(shape, "bfloat16")
             yield from ((tensor, values) for tensor in names)
 
-    write_weights(tensors(), folder)
+    write_weights(tensors(), shapes, folder)
     return folder
 
 

@@ -1,9 +1,8 @@
 """Writes a MODEL as a Hugging Face folder, or as a PEFT adapter."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from opd_jax.config import ChatFormat, MeshShape
 from opd_jax.console import say
 from opd_jax.data.chat import Chat
 from opd_jax.errors import UserError
-from opd_jax.files import copy_file, is_remote, location, make_folder, write_json
+from opd_jax.files import copy_file, is_remote, location, make_folder, remove_folder, write_json
 from opd_jax.models.architecture import FULL, SLIDING, rope_parameters
 from opd_jax.models.placement import mesh_for
 from opd_jax.parallel import hosts
@@ -51,17 +50,16 @@ def export(
 
     if hosts.is_leader():
         with _staged_folder(target) as folder:
+            weights_folder = target if is_remote(target) else folder  # a host's disk may not hold them all
             chat.tokenization.write(folder)
             write_json(folder / GENERATION_CONFIG, _generation_config(stored, chat, adapter))
             (folder / "README.md").write_text(_how_to_load(stored, dtype, adapter), "utf-8")
             if adapter:
                 write_json(folder / ADAPTER_CONFIG, _adapter_config(stored))
-                write_adapter(_under_each_name(tensors, stored), folder)
+                write_adapter(_under_each_name(tensors, stored), weights_folder)
             else:
                 write_json(folder / "config.json", _model_config(stored, chat, dtype))
-                write_weights(_without_padding(tensors, chat.size), folder)
-            for file in folder.glob("*.safetensors"):  # safetensors makes its files private, whatever the umask
-                shutil.copymode(folder / GENERATION_CONFIG, file)
+                write_weights(_without_padding(tensors, chat.size), weights, weights_folder)
     for _ in tensors:  # the other hosts hand over their shards
         pass
     hosts.gather("written")
@@ -137,7 +135,13 @@ def _staged_folder(target: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=beside, prefix=f".{target.name}.") as scratch:
         folder = Path(scratch, "export")
         folder.mkdir()
-        yield folder
+        try:
+            yield folder
+        except BaseException:
+            if not beside:  # or the shards that were sent would stand in the way of another try
+                with suppress(Exception):
+                    remove_folder(target)
+            raise
         if beside:
             folder.replace(target)
         else:

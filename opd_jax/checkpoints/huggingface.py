@@ -3,34 +3,37 @@
 import functools
 import hashlib
 import itertools
-import operator
+import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
-from upath import UPath
 
-from opd_jax.checkpoints.remote_weights import RemoteFile
-from opd_jax.checkpoints.stored_forms import FP8, as_the_decoder_has_them
-from opd_jax.errors import UserError
-from opd_jax.files import is_remote, write_json
+from opd_jax.checkpoints.stored_forms import SCALES, as_the_decoder_has_them
+from opd_jax.checkpoints.weight_files import FLOATS, FP8, Rows, open_tensors, reading_ahead, share_of
+from opd_jax.errors import TemporaryError, UserError
+from opd_jax.files import staged, write_json
 from opd_jax.models.model import Weights, WeightShapes
+from opd_jax.parallel import hosts
+from opd_jax.parallel.assemble import assemble
 from opd_jax.parallel.storage import to_storage
 
 ADAPTER_FILE = "adapter_model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-TOKEN_TABLES = ("embed_tokens.weight", "lm_head.weight")
+TOKEN_TABLES = _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _SHARD_BYTES = 4 << 30
 _UNUSED = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.|mtp\.")  # for images, and a draft head
 _TEXT_MODEL = re.compile(r"(?<=model\.)language_model\.|^language_model\.")  # within a multimodal one
-_FLOATS = ("F32", "BF16", "F16")
 
 
 def stacked_axes(name: str) -> int:
@@ -59,92 +62,76 @@ def tensor_names(shapes: Mapping[str, Any], period: int) -> dict[str, list[str]]
 class Tensors:
     """The tensors of some safetensors files. Opening them reads only their headers."""
 
-    def __init__(self, files: Sequence[Path], fp8_block: tuple[int, ...] = ()):
-        self._stored: dict[str, Any] = {}
-        for file in files:
-            try:
-                opened: Any = RemoteFile(file) if is_remote(file) else safe_open(file, framework="numpy")
-            except (SafetensorError, OSError, ValueError) as error:
-                raise UserError(f"cannot read {file.name} ({error}). Download or copy it again.") from error
-            by_ranges = functools.cache(functools.partial(RemoteFile, UPath(file)))  # safetensors cannot give NumPy FP8
-            for name in opened.keys():  # noqa: SIM118
-                tensor = opened.get_slice(name)
-                if not _UNUSED.match(name):
-                    self._stored[_TEXT_MODEL.sub("", name)] = (
-                        by_ranges().get_slice(name) if tensor.get_dtype() == FP8 else tensor
-                    )
-        self.slices = as_the_decoder_has_them(self._stored, fp8_block)
+    def __init__(self, files: Sequence[Path], fp8_block: tuple[int, ...] = (), together: bool = False):
+        """`together` says that all hosts are opening them."""
+        stored = open_tensors(files, together)
+        self._stored = {_TEXT_MODEL.sub("", name): x for name, x in stored.items() if not _UNUSED.match(name)}
+        self.by_name = as_the_decoder_has_them(self._stored, fp8_block)
 
     def fingerprint(self) -> str:
         """A hash of the first and last row of every tensor: quick, and changed by any training."""
         digest = hashlib.sha256()
-        for name, tensor in sorted(self._stored.items()):
-            if (shape := tensor.get_shape()) and tensor.get_dtype() in (*_FLOATS, FP8):
-                count = 1 if len(shape) > 1 else shape[0]
-                digest.update(name.encode() + tensor[:count].tobytes() + tensor[shape[0] - count :].tobytes())
+        floats = {name: x for name, x in self._stored.items() if x.shape and x.dtype in (*FLOATS, FP8)}
+        with reading_ahead({x: range(x.shape[0]) for x in floats.values()}):  # of remote files, only an adapter has one
+            for name, tensor in sorted(floats.items()):
+                count = 1 if len(tensor.shape) > 1 else tensor.shape[0]
+                digest.update(name.encode() + tensor[:count].tobytes() + tensor[tensor.shape[0] - count :].tobytes())
         return digest.hexdigest()[:16]
 
     def read(self, targets: WeightShapes, period: int, padding: int = 0) -> Weights:
-        """Each device's shard is read straight from the file.
+        """Each host reads an equal run of the files, and the devices exchange the parts. All hosts must take part.
 
         `period` is the number of layers in a block. The token tables gain `padding` rows of zeros.
         """
+        has_tied_copy = _EMBEDDING in targets and _HEAD not in targets and _HEAD in self.by_name
+        if has_tied_copy:
+            targets = {**targets, _HEAD: targets[_EMBEDDING]}
         names = tensor_names(targets, period)
         shapes = {name: x.shape[stacked_axes(name) :] for name, x in targets.items()}
         shapes |= {name: (shapes[name][0] - padding, shapes[name][1]) for name in TOKEN_TABLES if name in shapes}
         self._check({tensor: shapes[name] for name in targets for tensor in names[name]})
 
-        return {name: self._read_one(names[name], stacked_axes(name), target) for name, target in targets.items()}
+        share = self._own_share([tensor for tensors in names.values() for tensor in tensors])
+        with ExitStack() as stack:
+            hosts.together(lambda: stack.enter_context(reading_ahead(share)))
+            weights = {name: self._read_one(names[name], stacked_axes(name), x, share) for name, x in targets.items()}
+        if has_tied_copy and not jnp.array_equal(weights.pop(_HEAD), weights[_EMBEDDING]):
+            raise UserError(
+                f"the weights hold a tensor that the config does not describe: {_HEAD}. "
+                "It differs from the embedding; to use it, set tie_word_embeddings to false in config.json."
+            )
+        return weights
 
-    def _read_one(self, tensors: list[str], stacked: int, target: jax.ShapeDtypeStruct) -> jax.Array:
-        """Reads only the tensors, and of each only the rows, that this host's devices hold; and those once."""
-        indices = target.sharding.addressable_devices_indices_map(target.shape)
-        spans: dict[Any, tuple[Any, ...]] = {
-            device: tuple(map(operator.getitem, map(range, target.shape), index)) for device, index in indices.items()
-        }
-        shards = {span: np.zeros(tuple(map(len, span)), target.dtype) for span in spans.values()}
-        for place, tensor in zip(np.ndindex(target.shape[:stacked]), tensors, strict=True):
-            wanted = [span for span in shards if all(map(operator.contains, span, place))]
-            first = min((span[stacked].start for span in wanted), default=0)
-            last = min(max((span[stacked].stop for span in wanted), default=0), self.slices[tensor].get_shape()[0])
-            if first >= last:
-                continue
-            rows = self.slices[tensor][first:last]
-            for span in wanted:
-                own, *others = span[stacked:]
-                part = rows[
-                    (slice(own.start - first, own.stop - first), *(slice(axis.start, axis.stop) for axis in others))
-                ]
-                at = tuple(index - axis.start for index, axis in zip(place, span, strict=False))
+    def _own_share(self, names: list[str]) -> Rows:
+        needed = {self.by_name[name].source for name in names}
+        share = share_of([x for x in self._stored.values() if x in needed], jax.process_index(), jax.process_count())
+        scales = (self._stored.get(name + SCALES) for name, x in self._stored.items() if x in share)
+        return share | {x: range(x.shape[0]) for x in scales if x}
+
+    def _read_one(self, names: list[str], stacked: int, target: jax.ShapeDtypeStruct, share: Rows) -> jax.Array:
+        layer_shape = target.shape[stacked > 0 :]
+        layers: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(layer_shape, target.dtype))
+        for place, name in zip(np.ndindex(target.shape[:stacked]), names, strict=True):
+            tensor = self.by_name[name]
+            if rows := tensor.rows_within(share.get(tensor.source, range(0))):
+                layer = layers[place[0] if stacked else 0]
                 with np.errstate(over="ignore"):  # the caller refuses what is not finite
-                    shards[span][(*at, slice(len(part)))] = part  # the rest is padding
-        arrays = [jax.device_put(shards[span], device) for device, span in spans.items()]
-        return jax.make_array_from_single_device_arrays(target.shape, target.sharding, arrays)
+                    layer[place[1:]][rows.start : rows.stop] = tensor[rows.start : rows.stop]
+        return assemble(layers, target, stacked > 0)
 
     def _check(self, expected: dict[str, tuple[int, ...]]) -> None:
         for name, shape in expected.items():
-            if name not in self.slices:
+            if name not in self.by_name:
                 raise UserError(f"the tensor {name} is missing from the weights.")
-            if (found := tuple(self.slices[name].get_shape())) != shape:
+            if (found := tuple(self.by_name[name].shape)) != shape:
                 raise UserError(f"the tensor {name} has shape {found}, but the config implies {shape}.")
-            if (dtype := self.slices[name].get_dtype()) not in _FLOATS:
+            if (dtype := self.by_name[name].dtype) not in FLOATS:
                 raise UserError(
                     f"the tensor {name} is {dtype}; of quantised weights, only FP8 in blocks is implemented."
                 )
-        for name in sorted(self.slices.keys() - expected.keys()):
-            if not (name.endswith("rotary_emb.inv_freq") or self._is_tied_copy(name)):
-                untie = " It differs from the embedding; to use it, set tie_word_embeddings to false in config.json."
-                hint = untie if name == "lm_head.weight" else ""
-                raise UserError(f"the weights hold a tensor that the config does not describe: {name}.{hint}")
-
-    def _is_tied_copy(self, name: str) -> bool:
-        embedding = "model.embed_tokens.weight"
-        if name != "lm_head.weight" or embedding not in self.slices:
-            return False
-        head, table = self.slices[name], self.slices[embedding]
-        rows = head.get_shape()[0]
-        spans = (slice(first, min(first + 4096, rows)) for first in range(0, rows, 4096))
-        return head.get_shape() == table.get_shape() and all(np.array_equal(head[span], table[span]) for span in spans)
+        for name in sorted(self.by_name.keys() - expected.keys()):
+            if not name.endswith("rotary_emb.inv_freq"):
+                raise UserError(f"the weights hold a tensor that the config does not describe: {name}.")
 
 
 def unstack(weights: Weights, period: int) -> Iterator[tuple[str, np.ndarray]]:
@@ -173,31 +160,35 @@ def write_adapter(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> No
 
 
 def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
-    try:
-        save_file(tensors, file, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise UserError(f"Cannot write the weights: {error}") from error
+    with staged(file) as local:
+        local.touch()
+        mode = local.stat().st_mode  # safetensors makes its files private, whatever the umask
+        try:
+            save_file(tensors, local, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise TemporaryError(f"Cannot write the weights: {error}") from error
+        local.chmod(mode)
 
 
-def write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
-    """Writes one file, or shards and their index. One shard is in memory at a time."""
-    total = 0
+def write_weights(tensors: Iterator[tuple[str, np.ndarray]], shapes: Mapping[str, Any], folder: Path) -> None:
+    """Writes one file, or shards and their index. One shard at a time is in memory and, for a bucket, on the disk.
 
-    def shard_of(item: tuple[str, np.ndarray]) -> int:
-        nonlocal total
-        total += item[1].nbytes
-        return (total - item[1].nbytes) // _SHARD_BYTES
+    The `shapes` of the weights that the tensors come from tell beforehand how many shards there will be.
+    """
+    sizes = []
+    for name, x in shapes.items():
+        stacked = stacked_axes(name)
+        sizes += [math.prod(x.shape[stacked:]) * x.dtype.itemsize] * math.prod(x.shape[:stacked])
+    _, counts = np.unique((np.cumsum(sizes) - sizes) // _SHARD_BYTES, return_counts=True)
 
-    shards = []
-    for number, items in itertools.groupby(tensors, shard_of):
-        shard = dict(items)
-        _save(shard, folder / f"{number}.part")
-        shards.append((folder / f"{number}.part", list(shard)))
-        del shard
     files: dict[str, str] = {}
-    for number, (part, names) in enumerate(shards, 1):
-        file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        part.rename(folder / file)
-        files |= dict.fromkeys(names, file)
-    if len(shards) > 1:
+    total = 0
+    for number, count in enumerate(counts, 1):
+        file = SINGLE_FILE if len(counts) == 1 else f"model-{number:05}-of-{len(counts):05}.safetensors"
+        shard = dict(itertools.islice(tensors, count))
+        _save(shard, folder / file)
+        files |= dict.fromkeys(shard, file)
+        total += sum(tensor.nbytes for tensor in shard.values())
+        del shard
+    if len(counts) > 1:
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})

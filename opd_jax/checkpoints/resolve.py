@@ -29,6 +29,7 @@ from opd_jax.data.tokenization import SENTENCEPIECE_FILE, TEMPLATE_FILE, TOKENIZ
 from opd_jax.errors import DivergedError, UserError
 from opd_jax.files import copy_file, is_remote, location, read_json
 from opd_jax.fingerprints import checksum
+from opd_jax.hub import hub_error
 from opd_jax.models.architecture import Architecture, Lora, fp8_block, normalise_config, read_architecture
 from opd_jax.models.initialise import random_weights
 from opd_jax.models.model import Weights, WeightShapes
@@ -201,10 +202,8 @@ def _download(hub_id: str, revision: str, files: list[str]) -> Path:
         ) from error
     except Exception as error:  # the hub client and the network each have errors of their own
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"there is no such folder, and the hub did not serve {hub_id}. "
-            f"Check the name, the network and HF_TOKEN. ({reason})"
-        ) from error
+        advice = f"Check the name, the network and HF_TOKEN. ({reason})"
+        raise hub_error(f"there is no such folder, and the hub did not serve {hub_id}. {advice}", error) from None
 
 
 def _from_hub(hub_id: str, revision: str, chain: _Chain) -> StoredModel:
@@ -241,11 +240,12 @@ def _from_folder(
 ) -> StoredModel:
     """If the weights are not in `folder`, `fetch` says where those files can be read."""
 
-    def tensors(files: list[str], block: tuple[int, ...] = ()) -> Tensors:
+    def tensors(files: list[str], block: tuple[int, ...] = (), together: bool = False) -> Tensors:
         home = fetch(files) if fetch else folder
-        if missing := [file for file in files if not (home / file).exists()]:
+        listed = {file.name for file in home.iterdir()} if is_remote(home) else set()  # one request for all of them
+        if missing := [file for file in files if file not in listed and not (home / file).exists()]:
             raise UserError(f"{missing[0]} is missing. Only safetensors weights are read.")
-        return Tensors([home / file for file in files], block)
+        return Tensors([home / file for file in files], block, together)
 
     if (folder / ADAPTER_CONFIG).exists():
         return _from_adapter(folder, name, tensors([ADAPTER_FILE]), chain)
@@ -261,7 +261,7 @@ def _from_folder(
 
     def read(targets: WeightShapes) -> Weights:
         try:
-            return tensors(files, fp8_block(source)).read(targets, len(architecture.block), padding)
+            return tensors(files, fp8_block(source), together=True).read(targets, len(architecture.block), padding)
         except UserError as error:
             raise UserError(f"Cannot use the model {name}: {error}") from error
 
@@ -285,7 +285,7 @@ def _from_adapter(folder: Path, name: str, tensors: Tensors, chain: _Chain) -> S
         raise UserError(f"{ADAPTER_CONFIG} does not give base_model_name_or_path.")
     base = _base("@".join(filter(None, [peft["base_model_name_or_path"], peft.get("revision")])), "", chain)
     alpha = peft["lora_alpha"] * (math.sqrt(peft["r"]) if peft.get("use_rslora") else 1)
-    lora = Lora(peft["r"], alpha, frozenset(tensor.split(".")[-3] for tensor in tensors.slices))
+    lora = Lora(peft["r"], alpha, frozenset(tensor.split(".")[-3] for tensor in tensors.by_name))
     own = Tokenization.read(folder, base.config) if (folder / "tokenizer_config.json").exists() else base.tokenization
     stop_ids = tuple(dict.fromkeys(own.stop_ids + base.tokenization.stop_ids))
     return replace(

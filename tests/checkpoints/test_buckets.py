@@ -4,6 +4,7 @@ Orbax reaches Cloud Storage through clients of its own, so it is pointed at the 
 """
 
 import io
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -14,8 +15,7 @@ import pytest
 from fsspec.registry import _registry
 
 import opd_jax
-from opd_jax.checkpoints import lock, store
-from opd_jax.checkpoints.remote_weights import RemoteFile
+from opd_jax.checkpoints import huggingface, lock, store
 from opd_jax.files import location
 from tests.helpers import tiny
 
@@ -109,16 +109,41 @@ def test_a_whole_run_in_a_bucket(bucket, distill, finished_run):
     assert "Evaluation qa" in opd_jax.report("gs://b/run", "gs://b/report.html").read_text()
 
 
-def test_weights_are_read_from_a_bucket_in_place_and_only_as_far_as_needed(bucket, student, tmp_path, monkeypatch):
+def test_weights_are_read_from_a_bucket_in_place_and_once(bucket, student, tmp_path, monkeypatch):
     opd_jax.export(student, "gs://b/model", "bfloat16")
+    monkeypatch.setattr(Bucket, "cat_file", spy := mock.Mock(wraps=Bucket().cat_file))
     np.testing.assert_equal(tiny.weights_of("gs://b/model"), tiny.weights_of(bucket / "model"))
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
-    table = RemoteFile(location("gs://b/model/model.safetensors")).get_slice("model.embed_tokens.weight")
-    monkeypatch.setattr(Bucket, "cat_file", spy := mock.Mock(wraps=Bucket().cat_file))
-    np.testing.assert_equal(
-        table[10:30].astype(np.float32), tiny.weights_of(bucket / "model")["embed_tokens.weight"][10:30]
-    )
-    assert [call.kwargs["end"] - call.kwargs["start"] for call in spy.call_args_list] == [20 * 32 * 2]
+    sizes = [call.kwargs["end"] - call.kwargs["start"] for call in spy.call_args_list]
+    assert (len(sizes), sum(sizes)) == (3, (bucket / "model/model.safetensors").stat().st_size)
+
+    (bucket / "model/model.safetensors").write_bytes((bucket / "model/model.safetensors").read_bytes()[:-1])
+    with pytest.raises(opd_jax.UserError, match="ends too soon"):
+        tiny.weights_of("gs://b/model")
+
+
+def test_an_export_to_a_bucket_has_one_shard_on_the_disk_at_a_time_and_leaves_none_if_it_fails(
+    bucket, student, tmp_path, monkeypatch
+):
+    disk, held, close = tmp_path / "disk", [], Upload.close
+    disk.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(disk))
+    monkeypatch.setattr(huggingface, "_SHARD_BYTES", 20_000)
+
+    def note(upload):
+        held.append([file.name for file in disk.rglob("*.safetensors")])
+        close(upload)
+        if len(held) == 2:
+            raise ConnectionError
+
+    monkeypatch.setattr(Upload, "close", note)
+    with pytest.raises(ConnectionError):
+        opd_jax.export(student, "gs://b/model")
+    opd_jax.export(student, "gs://b/model")
+    shards = sorted(file.name for file in bucket.glob("model/*.safetensors"))
+    assert shards == [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
+    assert len(shards) > 3 and max(map(len, held)) == 1
+    np.testing.assert_equal(tiny.real_weights_of(bucket / "model"), tiny.real_weights_of(student))
 
 
 def test_one_failed_request_does_not_end_the_heartbeat(bucket):

@@ -136,7 +136,7 @@ def test_gradients_on_packed_rows_equal_transformers(tmp_path, variant):
     # Read back as a model's weights, our gradients take transformers' own layout.
     tiny.write_tokenizer(folder, special=tiny.FILLED)
     out = opd_jax.export(folder, tmp_path / "gradients", "float32")
-    write_weights(unstack(gradients, len(model.architecture.block)), out)
+    write_weights(unstack(gradients, len(model.architecture.block)), gradients, out)
     ours = open_model(out).state_dict()
     for name, weight in theirs.named_parameters():
         np.testing.assert_allclose(ours[name], weight.grad, atol=1e-3 * float(weight.grad.abs().max()), err_msg=name)
