@@ -3,6 +3,7 @@
 Every prompt and completion is taken to be as long as its limit.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,7 @@ class Plan(Costs):
     compiled: dict[str, int] | None = None  # the real compiler's bytes on each device, by phase
     advice: tuple[str, ...] = ()  # changes that, together, make it fit and leave the experiment as it is
     lora_advice: tuple[str, ...] = ()  # changes that make it fit these chips, with an adapter
+    served_advice: tuple[str, ...] = ()  # those that do so with the teacher on other machines
 
     @property
     def slots(self) -> int:
@@ -55,6 +57,7 @@ class Plan(Costs):
             "seconds": self.seconds,
             "advice": self.advice,
             "lora_advice": self.lora_advice,
+            "served_advice": self.served_advice,
         }
         if self.compiled:
             values |= {"compiled_peak_bytes": max(self.compiled.values()), "compiled_bytes": self.compiled}
@@ -104,6 +107,8 @@ class Plan(Costs):
             lines.append(f"It would with {' and '.join(self.advice)}.")
         if self.lora_advice:
             lines.append(f"With LoRA, it would on these chips: {' and '.join(self.lora_advice)}.")
+        if self.served_advice:
+            lines.append(f"With a served teacher, it would on these chips: {' and '.join(self.served_advice)}.")
         return lines
 
 
@@ -138,13 +143,15 @@ def _estimate(config: Config, architectures: Architectures, kind: str, chips: in
     lengths = Lengths(prompt, text, text - 1, prompt)
     if share:
         lengths = Lengths(prompt, text, max(text, prompt + new_tokens) - 1, prompt)
-    with assuming(CHIPS[kind].platform, CHIPS[kind].capability):
+    with assuming(CHIPS[kind].platform, CHIPS[kind].capability, CHIPS[kind].names[0]):
         costs = best_costs(config, optimizer_of(config), architectures, lengths, CHIPS[kind], chips)
         return Plan(**vars(costs), kind=kind, chips=chips)
 
 
 def _with_advice(config: Config, architectures: Architectures, given: Plan) -> Plan:
-    def remedy(chips: int, changes: dict[str, Any]) -> tuple[str, ...] | None:
+    def remedy(
+        chips: int, changes: dict[str, Any], architectures: Architectures = architectures
+    ) -> tuple[str, ...] | None:
         """Tries the settings that leave the experiment as it is, and keeps each that helps."""
         chosen = {f"mesh.{axis}": size for axis, size in config.mesh}
         chosen |= {"sampling.tensor": config.sampling.tensor, "sampling.slots": config.sampling.slots}
@@ -161,4 +168,17 @@ def _with_advice(config: Config, architectures: Architectures, given: Plan) -> P
     remedies = (remedy(given.chips << doublings, {}) for doublings in range(8))
     advice = next(filter(None, remedies), ())
     lora_advice = None if config.lora.rank else remedy(given.chips, {"lora.rank": _ADVISED_RANK})
-    return replace(given, advice=advice, lora_advice=lora_advice or ())
+    served = _serving(config)
+    served_advice = served and remedy(given.chips, served, read_architectures(load_config(config, served)))
+    return replace(given, advice=advice, lora_advice=lora_advice or (), served_advice=served_advice or ())
+
+
+def _serving(config: Config) -> dict[str, Any]:
+    """The changes that move the teacher behind a server, if the run can do with one. They keep its loss if it can."""
+    if config.teacher.model and not config.teacher.url:
+        for loss in ({}, {"loss.name": "sampled_reverse_kl"}):
+            changes = {"teacher.url": "http://HOST:8000"} | loss
+            with suppress(UserError):
+                check_config(load_config(config, changes), needs_data=False)
+                return changes
+    return {}
