@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: quickstart test test-all test-gpu lint bench bench-gpu estimate
+.PHONY: quickstart test test-all test-gpu lint bench bench-gpu bench-tpu estimate
 
 quickstart: $(VENV)/.installed
 	$(BIN)/opd train --config quickstart --workdir runs/quickstart
@@ -28,9 +28,9 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-reference
 	$(BIN)/python experiments/benchmark/compare.py $(ARGS)
 
-# It needs no hub, data or PyTorch. With PY=python3 it uses that interpreter's packages, and installs nothing.
-bench-gpu: MODEL = 8B
-bench-gpu: RUN = PYTHONPATH=.:$$PYTHONPATH $(or $(PY),$(BIN)/python)
+# These need no hub, data or PyTorch. With PY=python3 they use that interpreter's packages, and install nothing.
+bench-gpu bench-tpu: MODEL = 8B
+bench-gpu bench-tpu: RUN = PYTHONPATH=.:$$PYTHONPATH $(or $(PY),$(BIN)/python)
 bench-gpu: $(if $(PY),,$(VENV)/.installed-cuda)
 	$(RUN) experiments/benchmark/attention_kernels.py
 	$(RUN) experiments/benchmark/mfu.py --model $(MODEL)
@@ -39,6 +39,17 @@ bench-gpu: $(if $(PY),,$(VENV)/.installed-cuda)
 	$(RUN) experiments/benchmark/mfu.py --model 3.5-9B --layers 8
 	$(RUN) experiments/benchmark/mfu.py --model 30B-A3B --layers 4 --rank 0
 	$(RUN) experiments/benchmark/decoding.py --model $(MODEL) $(ARGS)
+
+# On a TPU VM of one host. After a failure it goes on, and fails at the end.
+bench-tpu: $(if $(PY),,$(VENV)/.installed-tpu)
+	@failed=0; for script in kernel_checks.py attention_kernels.py \
+		"decoding.py --model $(MODEL) $(ARGS)" \
+		"decoding.py --model olmo3-7B --layers 4 --rollouts 16 --prompt 8192" \
+		"mfu.py --model $(MODEL) --remat" \
+		"mfu.py --model $(MODEL) --layers 4 --rank 0 --tokens 16384 --remat" \
+		"mfu.py --model 3.5-9B --layers 4" \
+		"mfu.py --model 30B-A3B --layers 2 --rank 0"; \
+	do echo "== $$script"; JAX_PLATFORMS=tpu,cpu $(RUN) experiments/benchmark/$$script || failed=1; done; exit $$failed
 
 estimate: $(VENV)/gpu-compiler
 	PYTHONPATH=$(VENV)/gpu-compiler JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \

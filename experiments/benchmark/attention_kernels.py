@@ -32,7 +32,6 @@ def compare(kernels: Kernels, inputs: Inputs, dim: int, window: int) -> dict[str
     shapes = [(*inputs.tokens.shape, heads, dim) for heads in (HEADS, KEY_HEADS, KEY_HEADS)]
     arrays = [jnp.asarray(random.normal(size=shape), jnp.bfloat16) for shape in shapes]
 
-    @jax.jit
     def both_passes(rows, *arrays):
         attend = functools.partial(rows.attend, positions=inputs.positions, window=window)
         output, backward = jax.vjp(lambda *x: attend(*x) * real, *arrays)
@@ -40,10 +39,13 @@ def compare(kernels: Kernels, inputs: Inputs, dim: int, window: int) -> dict[str
 
     name = kernels.attention if inputs.offsets is None else kernels.long_attention
     contexts = {"blockwise": rows_for(Kernels(), inputs, dim, [window]), name: rows_for(kernels, inputs, dim, [window])}
-    for expected, found in zip(*(both_passes(rows, *arrays) for rows in contexts.values()), strict=True):
+    options = {"compiler_options": kernels.compiler_options}  # a TPU's large blocks need them
+    for expected, found in zip(
+        *(jax.jit(both_passes, **options)(rows, *arrays) for rows in contexts.values()), strict=True
+    ):
         expected, found = np.asarray(expected, np.float32), np.asarray(found, np.float32)
         np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
-    return {name: best_seconds(both_passes, rows, *arrays) for name, rows in contexts.items()}
+    return {name: best_seconds(both_passes, rows, *arrays, **options) for name, rows in contexts.items()}
 
 
 def main(length: str = "16384") -> None:

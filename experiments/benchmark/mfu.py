@@ -69,7 +69,8 @@ def report(teacher: Model, student: Model, length: int, per_row: int, remat: boo
     for phase, count in ((score, scoring), (update, flops(student, work, backward=True) + teachers_head)):
         seconds = min(timeit.repeat(phase, number=1, repeat=REPEATS))  # the first compiles
         print(
-            f"  {phase.__name__}, rows of {per_row} x {length // per_row:,} tokens: {1e3 * seconds:,.1f} ms, "
+            f"  {phase.__name__}, rows of {per_row} x {length // per_row:,} tokens: {1e3 * seconds:,.1f} ms "
+            f"against a floor of {1e3 * count / peak:,.1f}, "
             f"{work.tokens / seconds:,.0f} tokens/s, {count / seconds / 1e12:.3g} TFLOP/s, "
             f"MFU {count / seconds / peak:.1%}" + ", by cuDNN" * (batch.inputs.offsets is not None)
         )

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -14,7 +15,9 @@ from experiments.benchmark.random_models import MODELS, QWEN3_8B, with_layers
 from opd_jax.cli import main
 from opd_jax.kernels.table import Job, best_kernels
 from opd_jax.models.architecture import Lora, normalise_config, read_architecture
+from opd_jax.models.families import FAMILIES
 from opd_jax.models.model import Model
+from opd_jax.parallel import chips
 from opd_jax.parallel.chips import CHIPS
 from opd_jax.parallel.devices import assuming
 from opd_jax.parallel.exchange import ROUND_SHARE
@@ -168,6 +171,24 @@ def test_larger_teachers_experts_and_hybrids_lower_for_tpu(public_data, models, 
     assert set(built["update"]) == {"tpu_custom_call"} | updating
 
 
+@pytest.mark.slow
+def test_every_family_lowers_for_tpu_at_a_real_size(tmp_path):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.helpers.real_families", tmp_path],
+        capture_output=True,
+        text=True,
+        env=os.environ | ENVIRONMENT,
+    )
+    assert result.returncode == 0, result.stderr
+    built = json.loads(result.stdout)
+    assert built.keys() == FAMILIES.keys()
+    for family, programs in built.items():
+        assert all("ragged_paged_attention" in programs[name] for name in ("prefill", "decode")), family
+        assert "splash_mha_dkv" in programs["update"], family
+        assert ("splash_mha_dq" in programs["update"]) == FAMILIES[family].windows, family
+        assert ("tgmm" in programs["update"]) == FAMILIES[family].experts, family
+
+
 @pytest.mark.parametrize("devices", ["h100:8", "h100:64", "v5p:64", "v6e:8"])
 def test_the_posts_step_is_planned_near_its_floor(qwen3_8b, devices):
     plan = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b), devices)
@@ -256,6 +277,34 @@ def test_lora_is_advised_where_it_saves_buying_chips(qwen3_8b):
     assert (with_lora.fits, with_lora.chips) == (True, 1)
 
 
+def test_a_served_teacher_is_advised_where_it_saves_buying_chips(qwen3_8b, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(with_layers(QWEN3_8B, 360)))
+    settings = qwen3_8b | {"teacher.model": str(tmp_path), "lora.rank": 8}
+    plan = opd_jax.plan(opd_jax.load_config("distill", settings), "h100:1")
+    assert "--config.teacher.url=http://HOST:8000 and --config.loss.name=sampled_reverse_kl" in str(plan)
+    served = following(plan.served_advice, settings, "h100:1")
+    assert (served.fits, served.chips, served.resident["teacher"]) == (True, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("platform", "name", "kind"),
+    [
+        ("tpu", "TPU7x", "tpu7x"),
+        ("gpu", "NVIDIA B200", "b200"),
+        ("tpu", "TPU v5 lite", "v5e"),
+        ("gpu", "NVIDIA L4", ""),
+    ],
+)
+def test_a_run_knows_its_chip_or_says_that_it_does_not(monkeypatch, capsys, platform, name, kind):
+    device = mock.Mock(platform=platform, device_kind=name, slice_index=0, memory_stats=lambda: {"bytes_limit": 123})
+    monkeypatch.setattr(
+        chips, "jax", mock.Mock(devices=lambda: [device], local_devices=lambda: [device], local_device_count=lambda: 1)
+    )
+    chip, _ = chips.this_chip(), chips.this_chip()
+    assert (chip.flops, chip.memory) == (CHIPS[kind or "a100"].flops, 123)
+    assert capsys.readouterr().err.count(f"{name} is not in") == (not kind)
+
+
 def test_a_plan_with_too_little_to_spare_does_not_fit(qwen3_8b, monkeypatch):
     config = opd_jax.load_config("sft", {"student.model": qwen3_8b["student.model"], "mesh.tensor": 1, "remat": True})
     peak = opd_jax.plan(config, "h100:8").peak
@@ -282,10 +331,10 @@ def test_plan_prints_and_writes_the_cost_and_fails_if_it_does_not_fit(teacher, q
     text = capsys.readouterr().out
     assert text.startswith("32 v5p chips as data 1 x fsdp 32 x tensor 1")
     assert text.endswith("It fits.\n")
-    assert main(["plan", "--config", "distill", "--devices", "v5p-64", *flags]) == 1
+    assert main(["plan", "--config", "distill", "--devices", "v5p-64", *flags]) == 2
 
     flags = [f"--config.{key}={value}" for key, value in qwen3_8b.items()]
-    assert main(["plan", "--config", "reasoning", "--devices", "v5e:4", "--out", str(tmp_path / "p.json"), *flags]) == 1
+    assert main(["plan", "--config", "reasoning", "--devices", "v5e:4", "--out", str(tmp_path / "p.json"), *flags]) == 2
     written = json.loads((tmp_path / "p.json").read_text())
     assert not written["fits"]
     assert written["peak_bytes"] == sum(written["memory"].values()) > written["device_bytes"] == 16 << 30
