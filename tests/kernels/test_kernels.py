@@ -289,7 +289,7 @@ def test_each_tpu_has_its_flags_unless_the_user_does_and_blocks_that_fit(
 
 
 def test_a_flag_that_the_compiler_refuses_is_left_out(capsys):
-    assert tpu._is_accepted.__wrapped__("xla_embed_ir_in_executable", "true")
+    assert tpu._is_accepted.__wrapped__("xla_embed_ir_in_executable", "True")
     assert not tpu._is_accepted.__wrapped__("xla_tpu_no_such_flag", "true")
     assert "refused xla_tpu_no_such_flag=true" in capsys.readouterr().err
 
