@@ -11,8 +11,8 @@ case $1 in
   install) # uv fetches its own Python, since the image's may be too old
     [[ -x uv/bin/uv ]] || python3 -m pip install --quiet --target uv uv
     [[ -d env ]] || uv/bin/uv venv --quiet --python 3.12 env
-    uv/bin/uv pip install --quiet --python env --reinstall-package opd_jax './code[tpu]'
-    if [[ -f code/requirements.txt ]]; then uv/bin/uv pip install --quiet --python env -r code/requirements.txt; fi
+    uv/bin/uv pip install --quiet --python env/bin/python --reinstall-package opd_jax './code[tpu]'
+    if [[ -f code/requirements.txt ]]; then uv/bin/uv pip install --quiet --python env/bin/python -r code/requirements.txt; fi
     ;;
   start) # in a session of its own, which outlives the SSH connection
     rm -f status

@@ -16,7 +16,8 @@ from opd_jax.data.batch import Episode
 from opd_jax.models.architecture import Lora
 from opd_jax.models.feed import micro_batches
 from opd_jax.models.flops import Work, flops
-from opd_jax.models.model import Model, add_adapter, working_copy
+from opd_jax.models.initialise import add_adapter
+from opd_jax.models.model import Model, working_copy
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.chips import this_chip

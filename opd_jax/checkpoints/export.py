@@ -17,7 +17,7 @@ from opd_jax.config import ChatFormat, MeshShape
 from opd_jax.console import say
 from opd_jax.data.chat import Chat
 from opd_jax.errors import UserError
-from opd_jax.files import copy_file, is_remote, location, make_folder, remove_folder, write_json
+from opd_jax.files import copy_file, is_remote, location, make_folder, write_json
 from opd_jax.models.architecture import FULL, SLIDING, rope_parameters
 from opd_jax.models.placement import mesh_for
 from opd_jax.parallel import hosts
@@ -140,7 +140,8 @@ def _staged_folder(target: Path) -> Iterator[Path]:
         except BaseException:
             if not beside:  # or the shards that were sent would stand in the way of another try
                 with suppress(Exception):
-                    remove_folder(target)
+                    for file in list(target.iterdir()):
+                        file.unlink()
             raise
         if beside:
             folder.replace(target)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +31,7 @@ Header = dict[str, tuple[int, str, list[int]]]  # each tensor's first byte in th
 
 class WeightFile:
     def __init__(self, path: Path):
-        self.path = path if isinstance(path, UPath) else UPath(path)
-        self.is_remote = is_remote(path)
+        self.path, self.is_remote = path, is_remote(path)
         self.fetched: dict[range, np.ndarray] = {}  # bytes that were read ahead
 
     def header(self) -> Header:
@@ -56,8 +56,13 @@ class WeightFile:
         return self.request(span)
 
     def request(self, span: range) -> bytes:
-        # With its default cache, fsspec would read 5 MiB more.
-        data = self.path.fs.cat_file(self.path.path, start=span.start, end=span.stop, cache_type="none")
+        if self.is_remote:  # with its default cache, fsspec would read 5 MiB more
+            remote = cast(UPath, self.path)
+            data = remote.fs.cat_file(remote.path, start=span.start, end=span.stop, cache_type="none")
+        else:
+            with self.path.open("rb") as file:
+                file.seek(span.start)
+                data = file.read(len(span))
         if len(data) != len(span):
             raise self._damaged("it ends too soon")
         return data

@@ -13,13 +13,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from tensorboardX.record_writer import RecordWriter
-from test_buckets import bucket  # noqa: F401
 
 import opd_jax
 from opd_jax.checkpoints import store
 from opd_jax.checkpoints.run import Run
 from opd_jax.files import replacing
 from opd_jax.rollouts import completions
+from tests.checkpoints.test_buckets import bucket  # noqa: F401
 from tests.helpers import tiny
 
 
