@@ -71,7 +71,7 @@ def compile_update(config, plan):
 @contextmanager
 def as_on_tpu(kind):
     """For lowering, in a process of its own. Pallas asks what chip the devices are, and they are CPUs."""
-    name, info = CHIPS[kind].names[0], inspect.getmodule(pallas_tpu.get_tpu_info)
+    name, info = CHIPS[kind].names[0], inspect.getmodule(pallas_tpu.TpuInfo)
     info.registry["cpu"] = lambda: pallas_tpu.get_tpu_info_for_chip(pallas_tpu.ChipVersion[f"TPU_{kind.upper()}"], 1)
     with assuming("tpu", device_kind=name):
         yield

@@ -129,6 +129,7 @@ def test_a_pod_is_made_again_after_a_preemption_and_gets_the_config_and_the_toke
     assert (world.root / "hosts/0/opd/job.sh").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_a_typo_on_one_host_stops_the_pod_and_its_correction_starts_anew(world):
     world.plan("wait 0", "2 0")
     status, said = ending(world.launch("tpu.sh", *TRAIN))
