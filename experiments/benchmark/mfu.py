@@ -16,7 +16,8 @@ from opd_jax.data.batch import Episode
 from opd_jax.models.architecture import Lora
 from opd_jax.models.feed import micro_batches
 from opd_jax.models.flops import Work, flops
-from opd_jax.models.model import Model, add_adapter, working_copy
+from opd_jax.models.initialise import add_adapter
+from opd_jax.models.model import Model, working_copy
 from opd_jax.objectives.objective import Objective
 from opd_jax.objectives.vocabulary import Vocabulary
 from opd_jax.parallel.chips import this_chip
@@ -69,7 +70,8 @@ def report(teacher: Model, student: Model, length: int, per_row: int, remat: boo
     for phase, count in ((score, scoring), (update, flops(student, work, backward=True) + teachers_head)):
         seconds = min(timeit.repeat(phase, number=1, repeat=REPEATS))  # the first compiles
         print(
-            f"  {phase.__name__}, rows of {per_row} x {length // per_row:,} tokens: {1e3 * seconds:,.1f} ms, "
+            f"  {phase.__name__}, rows of {per_row} x {length // per_row:,} tokens: {1e3 * seconds:,.1f} ms "
+            f"against a floor of {1e3 * count / peak:,.1f}, "
             f"{work.tokens / seconds:,.0f} tokens/s, {count / seconds / 1e12:.3g} TFLOP/s, "
             f"MFU {count / seconds / peak:.1%}" + ", by cuDNN" * (batch.inputs.offsets is not None)
         )

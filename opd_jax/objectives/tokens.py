@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from opd_jax.errors import UserError
 from opd_jax.objectives.advantages import Span
-from opd_jax.objectives.divergences import LogProbs, PerToken, bucket, pick, top_k
+from opd_jax.objectives.divergences import Buckets, LogProbs, PerToken, bucket, pick, top_k
 from opd_jax.objectives.inputs import LossInputs
 
 if TYPE_CHECKING:
@@ -166,7 +166,7 @@ class Tokens:
         self.reads.add("teacher_coefficient")
         return self._objective.teacher_coefficient
 
-    def _over_outcomes(self, logprobs: LogProbs) -> LogProbs:
+    def _over_outcomes(self, logprobs: LogProbs) -> Buckets:
         self.reads.add("top_k")
         return bucket(logprobs, self._top_ids) if self._objective.top_k else logprobs
 

@@ -45,6 +45,7 @@ class Plan(Costs):
     lora_advice: tuple[str, ...] = ()  # changes that make it fit these chips, with an adapter
     lengths: LogNormal | None = None  # of the completions
     savings: tuple[tuple[str, dict[str, float]], ...] = ()  # other settings, each with its seconds by phase
+    served_advice: tuple[str, ...] = ()  # those that do so with the teacher on other machines
 
     @property
     def slots(self) -> int:
@@ -74,6 +75,7 @@ class Plan(Costs):
             "savings": dict(self.savings),
             "advice": self.advice,
             "lora_advice": self.lora_advice,
+            "served_advice": self.served_advice,
         }
         if self.compiled:
             values |= {"compiled_peak_bytes": max(self.compiled.values()), "compiled_bytes": self.compiled}
@@ -131,6 +133,8 @@ class Plan(Costs):
             lines.append(f"It would with {' and '.join(self.advice)}.")
         if self.lora_advice:
             lines.append(f"With LoRA, it would on these chips: {' and '.join(self.lora_advice)}.")
+        if self.served_advice:
+            lines.append(f"With a served teacher, it would on these chips: {' and '.join(self.served_advice)}.")
         return lines
 
 
@@ -198,20 +202,17 @@ def _estimate(
     text = max(source.max_tokens for source in config.sources.values()) if share < 1 else 1
     lengths = Lengths(prompt, text, text - 1, prompt)
     if share:
-        lengths = Lengths(
-            prompt,
-            text,
-            max(text, prompt + new_tokens) - 1,
-            prompt,
-            tuple(spread.sample(new_tokens).tolist()) if spread else (),
-        )
-    with assuming(CHIPS[kind].platform, CHIPS[kind].capability):
+        completions = tuple(spread.sample(new_tokens).tolist()) if spread else ()
+        lengths = Lengths(prompt, text, max(text, prompt + new_tokens) - 1, prompt, completions)
+    with assuming(CHIPS[kind].platform, CHIPS[kind].capability, CHIPS[kind].names[0]):
         costs = best_costs(config, optimizer_of(config), architectures, lengths, CHIPS[kind], chips)
         return Plan(**vars(costs), kind=kind, chips=chips, lengths=spread)
 
 
 def _with_advice(config: Config, architectures: Architectures, given: Plan) -> Plan:
-    def remedy(chips: int, changes: dict[str, Any]) -> tuple[str, ...] | None:
+    def remedy(
+        chips: int, changes: dict[str, Any], architectures: Architectures = architectures
+    ) -> tuple[str, ...] | None:
         """Tries the settings that leave the experiment as it is, and keeps each that helps."""
         chosen = {f"mesh.{axis}": size for axis, size in config.mesh}
         chosen |= {"sampling.tensor": config.sampling.tensor, "sampling.slots": config.sampling.slots}
@@ -228,4 +229,17 @@ def _with_advice(config: Config, architectures: Architectures, given: Plan) -> P
     remedies = (remedy(given.chips << doublings, {}) for doublings in range(8))
     advice = next(filter(None, remedies), ())
     lora_advice = None if config.lora.rank else remedy(given.chips, {"lora.rank": _ADVISED_RANK})
-    return replace(given, advice=advice, lora_advice=lora_advice or ())
+    served = _serving(config)
+    served_advice = served and remedy(given.chips, served, read_architectures(load_config(config, served)))
+    return replace(given, advice=advice, lora_advice=lora_advice or (), served_advice=served_advice or ())
+
+
+def _serving(config: Config) -> dict[str, Any]:
+    """The changes that move the teacher behind a server, if the run can do with one. They keep its loss if it can."""
+    if config.teacher.model and not config.teacher.url:
+        for loss in ({}, {"loss.name": "sampled_reverse_kl"}):
+            changes = {"teacher.url": "http://HOST:8000"} | loss
+            with suppress(UserError):
+                check_config(load_config(config, changes), needs_data=False)
+                return changes
+    return {}
