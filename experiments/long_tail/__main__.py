@@ -48,8 +48,8 @@ def scale_in(folder: Path) -> dict[str, Any]:
         settings |= {"batch.prompts": 32, "optimizer.learning_rate": 4e-3, "optimizer.warmup_steps": 20}
         return opd_jax.load_config("sft", common | settings).model_dump(exclude_unset=True)
 
-    distil = {"student.model": folder / "student", "teacher.model": teacher, "steps": 80, "checkpoint.every": 20}
-    distil |= {"batch.prompts": PROMPTS, "sampling.max_new_tokens": LIMIT, "optimizer.learning_rate": 1e-3}
+    distil = {"student.model": folder / "student", "teacher.model": teacher, "steps": 160, "checkpoint.every": 40}
+    distil |= {"batch.prompts": PROMPTS, "sampling.max_new_tokens": LIMIT, "optimizer.learning_rate": 3e-4}
     exam = {
         "dtype": "float32",
         "max_new_tokens": LIMIT,
@@ -59,10 +59,10 @@ def scale_in(folder: Path) -> dict[str, Any]:
     return {
         "seeds": 3,
         "tune": True,
-        "pretraining": {"student": from_scratch("student", 400), "teacher": from_scratch("teacher", 1000)},
+        "pretraining": {"student": from_scratch("student", 800), "teacher": from_scratch("teacher", 1000)},
         "runs": {"distil": opd_jax.load_config("distill", common | distil).model_dump(exclude_unset=True)},
         "exams": {
-            "walks": exam | {"task": "experiments.long_tail.walks:solved"},
+            "walks": exam | {"task": "experiments.long_tail.walks:solved", "samples": 2},
             "ended": exam | {"task": "experiments.long_tail.walks:ended"},
             "kl": exam | {"task": "kl", "teacher": teacher},
         },

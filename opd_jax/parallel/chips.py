@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -121,7 +122,20 @@ def this_chip() -> Chip:
     if others:
         chip = chip._replace(node=len(first), network=_BETWEEN_SLICES)
     memory = (device.memory_stats() or {}).get("bytes_limit", chip.memory)
-    return chip._replace(memory=memory, host_memory=_HOST_MEMORY / 2 / jax.local_device_count())
+    return chip._replace(memory=memory, host_memory=_allowed_host_memory() / 2 / jax.local_device_count())
+
+
+def _allowed_host_memory(root: Path = Path("/")) -> int:
+    """Slurm and containers limit a job's memory by its control group, or by one above that."""
+    listing, limits = root / "proc/self/cgroup", [_HOST_MEMORY]
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # versions 1 and 2
+        for folder in (Path(group), *Path(group).parents):
+            file = root / f"sys/fs/cgroup/{controllers}/{folder}/{name}"
+            if file.exists() and (limit := file.read_text().strip()).isdecimal():
+                limits.append(int(limit))
+    return min(limits)
 
 
 def bytes_in_use() -> int:

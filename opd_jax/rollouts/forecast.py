@@ -148,7 +148,9 @@ def predict_counts(shape: SamplerShape, demand: Demand) -> Counts:
     queued = divide_up(demand.rollouts, shape.copies)
     followed = min(queued, 16 * shape.slots)
     lengths = np.array(demand.lengths or [demand.new_tokens])
-    steps = divide_up(len(lengths), followed) + 2 * demand.carry_over
+    # Once the later batches can fill the slots twice over, a longer lag changes little, and takes long to follow.
+    demand = demand._replace(carry_over=min(demand.carry_over, divide_up(2 * shape.slots, followed)))
+    steps = max(divide_up(len(lengths), followed), 1 + demand.carry_over)
     ticks, chunks = _follow(shape, demand, np.resize(lengths, (steps + 2 * demand.carry_over, followed)), steps)
 
     pages = np.cumsum(-(-(demand.prompt + np.arange(demand.new_tokens)) // shape.page))
@@ -186,8 +188,8 @@ def _follow(
             active = front[:running]
             ticks += min(stride, int(np.max(ends[active] - drawn[active])))
             drawn[active] += stride
-            running -= int(np.sum(drawn[active] >= ends[active]))
-            queue = queue[drawn[queue] < ends[queue]]
+            if (ended := np.flatnonzero(drawn[active] >= ends[active])).size:
+                running, queue = running - len(ended), np.delete(queue, ended)
         counts.append((ticks, chunks))
     return tuple(np.mean(counts[-steps:], axis=0).tolist())
 

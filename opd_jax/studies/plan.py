@@ -3,11 +3,12 @@
 Every prompt is taken to be as long as its limit, and so is every completion, unless their lengths are given.
 """
 
+import functools
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,13 @@ class Plan(Costs):
     advice: tuple[str, ...] = ()  # changes that, together, make it fit and leave the experiment as it is
     lora_advice: tuple[str, ...] = ()  # changes that make it fit these chips, with an adapter
     lengths: LogNormal | None = None  # of the completions
-    savings: tuple[tuple[str, dict[str, float]], ...] = ()  # other settings, each with its seconds by phase
+    estimate_savings: Callable[[], dict[str, dict[str, float]]] = field(default=dict, compare=False)
     served_advice: tuple[str, ...] = ()  # those that do so with the teacher on other machines
+
+    @functools.cached_property
+    def savings(self) -> dict[str, dict[str, float]]:
+        """For other ways of sampling, the seconds by phase. Each takes as long to estimate as the plan itself."""
+        return self.estimate_savings()
 
     @property
     def slots(self) -> int:
@@ -72,7 +78,7 @@ class Plan(Costs):
             "flops": self.flops,
             "seconds": self.seconds,
             "lengths": self.lengths and self.lengths._asdict(),
-            "savings": dict(self.savings),
+            "savings": self.savings,
             "advice": self.advice,
             "lora_advice": self.lora_advice,
             "served_advice": self.served_advice,
@@ -118,7 +124,7 @@ class Plan(Costs):
 
     def _savings(self) -> list[str]:
         lines = ["With other settings: seconds to sample, and in all. They also change what is learnt"]
-        for settings, seconds in self.savings:
+        for settings, seconds in self.savings.items():
             total, now = sum(seconds.values()), sum(self.seconds.values())
             lines.append(f"  {seconds['sample']:9,.1f} {total:9,.1f}  {now / total:4.1f}x  {settings}")
         return lines if self.savings else []
@@ -149,12 +155,12 @@ def plan(config: Config, devices: str, compile: bool = False, lengths: str | Pat
     check_config(config, needs_data=False)
     architectures = read_architectures(config)
     result = _estimate(config, architectures, kind, int(count), _read_lengths(str(lengths)) if lengths else None)
-    if config.batch.rollout_share:
-        result = replace(result, savings=tuple(_savings(config, architectures, result)))
     if not result.fits:
         result = _with_advice(config, architectures, result)
     if compile:
         result = replace(result, compiled=compiled_bytes(config, architectures, result, kind, result.chips))
+    if result.fits and config.batch.rollout_share:
+        result = replace(result, estimate_savings=functools.partial(_savings, config, architectures, result))
     return result
 
 
@@ -183,15 +189,17 @@ def _read_lengths(given: str) -> LogNormal:
     return LogNormal.fitted(mean, truncated, run.record["sampling"]["max_new_tokens"])
 
 
-def _savings(config: Config, architectures: Architectures, given: Plan) -> Iterator[tuple[str, dict[str, float]]]:
+def _savings(config: Config, architectures: Architectures, given: Plan) -> dict[str, dict[str, float]]:
     """On the mesh that was chosen, for each change that this run allows."""
     mesh = {f"mesh.{axis}": size for axis, size in given.mesh}
+    savings = {}
     for changes in _SAVINGS:
         with suppress(MeaninglessError):
             if (changed := load_config(config, changes)).sampling.model_dump() != config.sampling.model_dump():
                 check_config(changed, needs_data=False)
                 other = _estimate(load_config(changed, mesh), architectures, given.kind, given.chips, given.lengths)
-                yield " ".join(f"{key}={value}" for key, value in changes.items()), other.seconds
+                savings[" ".join(f"{key}={value}" for key, value in changes.items())] = other.seconds
+    return savings
 
 
 def _estimate(

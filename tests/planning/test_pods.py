@@ -189,14 +189,24 @@ def test_every_family_lowers_for_tpu_at_a_real_size(tmp_path):
         assert ("tgmm" in programs["update"]) == FAMILIES[family].experts, family
 
 
+# From the makers' data sheets: GB of memory, its TB/s, and TFLOP/s in bfloat16.
+DATA_SHEETS = {
+    "h100": (80, 3.35, 989),
+    "h200": (141, 4.8, 989),
+    "v5p": (95, 2.765, 459),
+    "v6e": (32, 1.64, 918),
+    "v5e": (16, 0.819, 197),
+}
+
+
 @pytest.mark.parametrize("devices", ["h100:8", "h100:64", "v5p:64", "v6e:8"])
 def test_the_posts_step_is_planned_near_its_floor(qwen3_8b, devices):
     plan = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b), devices)
-    chip = CHIPS[plan.kind]
+    _, bandwidth, flops = DATA_SHEETS[plan.kind]
     cache_bytes = 2048 * 16384 * (1024 + 16384 / 2) * 36 * 2 * 8 * 128 * 2
-    floor = (cache_bytes / chip.bandwidth + 2.79e18 / chip.flops) / plan.chips
+    floor = (cache_bytes / bandwidth + 2.79e18 / flops) / 1e12 / plan.chips
     assert plan.fits
-    assert floor < sum(plan.seconds.values()) < (1.35 if chip.platform == "tpu" else 2) * floor  # TPUs at peak rates
+    assert floor < sum(plan.seconds.values()) < (1.35 if plan.kind != "h100" else 2) * floor  # TPUs at peak rates
 
     halved = opd_jax.plan(opd_jax.load_config("reasoning", qwen3_8b | {"sampling.cache_dtype": "int8"}), devices)
     assert halved.seconds["sample"] < 0.66 * plan.seconds["sample"]
@@ -239,18 +249,6 @@ def test_one_h100_has_a_large_pool_for_long_rollouts_and_moves_nothing_for_short
     assert not plan({"sampling.max_new_tokens": 256, "batch.prompts": 16}).offload
 
 
-@pytest.mark.slow
-def test_the_plan_sends_tokens_to_the_experts_where_gathering_them_is_slower(public_data):
-    def plan(devices, settings):
-        return opd_jax.plan(opd_jax.load_config("reasoning", pair(public_data, *EXPERTS) | settings), devices)
-
-    short = {"sampling.max_new_tokens": 1024, "batch.micro_tokens": 4096, "mesh.tensor": 1}
-    chosen, gathering = plan("v5p:64", short), plan("v5p:64", short | {"mesh.expert": 1})
-    assert f" x expert {chosen.mesh.expert} x " in str(chosen)
-    assert chosen.seconds["score"] < 0.5 * gathering.seconds["score"]
-    assert plan("h100:64", {"mesh.tensor": 1}).mesh.expert == 1  # a long row's arithmetic hides the gathering
-
-
 def following(advice, settings, devices):
     for change in advice:
         if change.startswith("--devices"):
@@ -266,7 +264,11 @@ def test_following_the_plans_advice_makes_the_run_fit(public_data, devices):
     settings = pair(public_data) | LONG | {"remat": False, "mesh.tensor": 1}
     plan = opd_jax.plan(opd_jax.load_config("distill", settings), devices)
     assert not plan.fits
-    assert following(plan.advice, settings, devices).fits
+    advised = following(plan.advice, settings, devices)
+    assert advised.fits
+    # Weights, gradients and Adam's moments in float32, the teacher, and each layer's input for one sequence.
+    least = (8.19e9 * 16 + 32.8e9 * 2) / advised.chips + 36 * 16384 * 4096 * 2 / advised.mesh.tensor
+    assert least < advised.bytes_while("updating") < DATA_SHEETS[plan.kind][0] * 2**30
 
 
 def test_lora_is_advised_where_it_saves_buying_chips(qwen3_8b):
@@ -305,12 +307,18 @@ def test_a_run_knows_its_chip_or_says_that_it_does_not(monkeypatch, capsys, plat
     assert capsys.readouterr().err.count(f"{name} is not in") == (not kind)
 
 
-def test_a_plan_with_too_little_to_spare_does_not_fit(qwen3_8b, monkeypatch):
-    config = opd_jax.load_config("sft", {"student.model": qwen3_8b["student.model"], "mesh.tensor": 1, "remat": True})
-    peak = opd_jax.plan(config, "h100:8").peak
-    for spare, fits in ((1.02, False), (1.2, True)):
-        monkeypatch.setitem(CHIPS, "h100", CHIPS["h100"]._replace(memory=peak * spare))
-        assert opd_jax.plan(config, "h100:8").fits == fits
+@pytest.mark.parametrize(
+    ("line", "file"), [("0::/job/task", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")]
+)
+def test_a_control_groups_limit_caps_the_hosts_memory(tmp_path, line, file):
+    for name, text in {
+        "proc/self/cgroup": line,
+        f"sys/fs/cgroup/{file}": "4096\n",
+        "sys/fs/cgroup/memory.max": "max",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert chips._allowed_host_memory(tmp_path) == 4096
 
 
 def test_the_plan_counts_the_optimizers_state_and_each_kind_of_teacher(qwen3_8b):

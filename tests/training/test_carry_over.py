@@ -139,7 +139,7 @@ def test_the_plan_takes_lengths_from_an_option_or_a_run(distill, finished_run):
     full, short = (opd_jax.plan(config, "h100:1", lengths=each) for each in ("", "64,0.1"))
     assert short.flops["update"] < full.flops["update"] / 4
     assert "median length 64 and sigma 0.1" in str(short)
-    assert dict(full.savings)["sampling.random_cut=True"]["update"] < 0.6 * full.seconds["update"]
+    assert full.savings["sampling.random_cut=True"]["update"] < 0.6 * full.seconds["update"]
     fitted = opd_jax.plan(config, "h100:1", lengths=finished_run.path).lengths
     expected = np.mean([line["completion_length"] for line in finished_run.metrics()])
     assert fitted.sample(8).mean() == pytest.approx(expected, rel=0.01)
