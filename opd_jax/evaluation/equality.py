@@ -18,7 +18,8 @@ _TRUTH_WORD = rf"({'|'.join(_TRUTH_VALUES)})\b(?! \w)"  # "no solution" does not
 _SCIENTIFIC = re.compile(r"(?<![\w.\\])(\d+(?:\.\d*)?)[eE]\+?(-?\d+)(?![\w.]\d)")
 _EULER = re.compile(r"(?<![a-zA-Z\\])e(?![a-zA-Z])")
 _CHOICE = re.compile(r"\(?([A-J])(?:\)|[.:](?!\d)|$)")
-_SEVERAL_STATEMENTS = re.compile(r"[,;<>]|!=|\b(?:or|and)\b|\\(?:[lgn]eq?|q?quad|land|lor|wedge|vee)\b|\\\\")
+_SEVERAL_STATEMENTS = re.compile(r"[,;<>]|!=|\b(?:or|and)\b|\\[lgn]eq?\b")
+_NEXT_UNKNOWN = re.compile(r"[\d})]\s*\\(?:q?quad|land|wedge|\\)\s*([a-zA-Z])\s*")
 
 _KEEPS_UNITS = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
 _KEEPS_CASE = ConversionConfig(lowercase_symbols=False)
@@ -105,6 +106,8 @@ def _conclusion(stated: str) -> str:
     if not sides or _SEVERAL_STATEMENTS.search(stated) or value.count("{") != value.count("}"):
         return stated
     left = sides[-1]
+    if len(sides) > 1 and (unknown := _NEXT_UNKNOWN.search(left)) and unknown[1] not in sides[0]:
+        return ""  # as x = 3 \quad y = 5, which is two answers
     unsolved = re.fullmatch(r"[a-z\d\s+^{}-]+", left) and len(set(re.findall("[a-z]", left))) == 1
     return "" if unsolved and len(sides) == 1 and re.search(r"\d", left) else value
 

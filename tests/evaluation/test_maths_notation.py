@@ -118,6 +118,7 @@ t \cdot 3 | 3t
 \text{5 apples} | 5
 \textbf{(5)} | 5
 x = 5 \text{ cm} | 5
+2x = 10 \quad x = 5 | 5
 \text{Area} = 5 | 5
 \angle A = 30^\circ | 30
 \sin x = \frac12 | 0.5
