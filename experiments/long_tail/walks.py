@@ -8,12 +8,49 @@ One slip spoils the answer. Lengths are log-normal, with the same ratio of media
 import math
 import random
 from pathlib import Path
+from typing import Any
 
+import opd_jax
 from experiments.post.world import SIZES, Row, write_untrained
 from opd_jax.files import json_line, replacing
 
 HOURS, STRIDES = 101, (3, 7, 12, 17)
 LIMIT, MEDIAN, SIGMA = 96, 29, 0.8
+
+
+def scale_in(folder: Path) -> dict[str, Any]:
+    task, teacher = folder / "walks", folder / "teacher"
+    common = {"dtype": "float32", "data.path": task / "train.jsonl", "logging.samples": 0, "batch.micro_tokens": 768}
+
+    def from_scratch(size: str, steps: int) -> dict[str, Any]:
+        settings = {
+            "student.model": task / size,
+            "student.random_init": True,
+            "steps": steps,
+            "checkpoint.every": steps,
+        }
+        settings |= {"batch.prompts": 32, "optimizer.learning_rate": 4e-3, "optimizer.warmup_steps": 20}
+        return opd_jax.load_config("sft", common | settings).model_dump(exclude_unset=True)
+
+    distil = {"student.model": folder / "student", "teacher.model": teacher, "steps": 160, "checkpoint.every": 40}
+    distil |= {"batch.prompts": 8, "sampling.max_new_tokens": LIMIT, "optimizer.learning_rate": 3e-4}
+    exam = {
+        "dtype": "float32",
+        "max_new_tokens": LIMIT,
+        "data": task / "test.jsonl",
+        "validation": task / "validation.jsonl",
+    }
+    return {
+        "seeds": 3,
+        "tune": True,
+        "pretraining": {"student": from_scratch("student", 800), "teacher": from_scratch("teacher", 1000)},
+        "runs": {"distil": opd_jax.load_config("distill", common | distil).model_dump(exclude_unset=True)},
+        "exams": {
+            "walks": exam | {"task": "experiments.long_tail.walks:solved", "samples": 2},
+            "kl": exam | {"task": "kl", "teacher": teacher},
+            "ended": exam | {"task": "experiments.long_tail.walks:ended", "answers_of": "kl"},
+        },
+    }
 
 
 def solved(response: str, row: Row, finished: bool) -> bool:

@@ -30,6 +30,7 @@ class Exam(Inference):
     data: Location = ""
     validation: Location = ""
     teacher: Location = ""
+    answers_of: str = ""  # another exam, whose answers this one grades in place of sampling its own
 
 
 class Writing(Inference):
@@ -49,6 +50,7 @@ class View(Settings):
 class Scale(Settings):
     seeds: PositiveInt = 1
     tune: bool = False  # or take each config's own learning rate
+    rates: list[float] = []  # to choose among, where there is no time for an open search
     equal_steps: bool = False  # in `reasoning`, RL and distillation take as many steps as SFT
     doubling: bool = False  # curves test only the checkpoints at steps 1, 2, 4... and the last
     lora_rank: PositiveInt = 128

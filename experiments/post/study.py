@@ -14,12 +14,12 @@ from experiments.post.scales import Scale
 from experiments.post.world import write_world
 from opd_jax.checkpoints.resolve import resolve_architecture
 from opd_jax.checkpoints.run import Run
-from opd_jax.checkpoints.scores import measure_of
+from opd_jax.checkpoints.scores import measure_of, merit_of
 from opd_jax.checkpoints.store import saved_steps
 from opd_jax.config import Config, Inference
 from opd_jax.errors import UserError
 from opd_jax.evaluation.evaluate import TaskRunner
-from opd_jax.evaluation.tasks import TASKS
+from opd_jax.evaluation.tasks import TASKS, Task
 from opd_jax.files import read_json
 from opd_jax.models.placement import parameter_count
 from opd_jax.parallel import hosts
@@ -90,20 +90,27 @@ class Study:
 
         def validate(rate: float) -> float:
             model = train(rate)
-            return float(np.mean([self.examine(model, exam, validation=True)["accuracy"] for exam in exams]))
+            return float(np.mean([merit_of(self.examine(model, exam, validation=True)) for exam in exams]))
 
-        return opd_jax.tune(validate, start) if self.scale.tune and exams else {}
+        if not (self.scale.tune and exams):
+            return {}
+        if self.scale.rates:
+            return dict(sorted(((rate, validate(rate)) for rate in self.scale.rates), key=lambda pair: -pair[1]))
+        return opd_jax.tune(validate, start)
 
     def examine(self, model: str | Path, name: str, validation: bool = False, rows: bool = False) -> dict[str, Any]:
+        exam = _entry(self.scale.exams, name)
+        data = exam.validation if validation else exam.data
+        if validation and not data:
+            raise UserError(f"Tuning needs a validation set. Set --config.exams.{name}.validation=FILE.")
+        if exam.answers_of:
+            answers = self.examine(model, exam.answers_of, validation, rows=True)["rows"]
+            return Task(exam.task, data, exam.part(Inference)).result(answers)
         if (name, validation) not in self._runners:
-            exam = _entry(self.scale.exams, name)
-            if validation and not exam.validation:
-                raise UserError(f"Tuning needs a validation set. Set --config.exams.{name}.validation=FILE.")
             # Every model sits the same exam, however it was prompted in training.
             alike = exam.model_dump(include={"system_prompt", "temperature", "top_p", "dtype"})
             alike["prompt_suffix"] = TASKS[exam.task].prompt_suffix if exam.task in TASKS else ""
             options = alike | exam.part(Inference).model_dump(exclude_unset=True)
-            data = exam.validation if validation else exam.data
             self._runners[name, validation] = TaskRunner(exam.task, data, exam.teacher, options)
         return self._runners[name, validation].kept(model, self.folder / "evaluations", rows)
 

@@ -32,14 +32,14 @@ def read_results(run: Run, label: str) -> Results:
     return results
 
 
-def _merit(result: Mapping[str, Any]) -> float:
+def merit_of(result: Mapping[str, Any]) -> float:
     name = measure_of(result)
     return result[name] if MORE_IS_BETTER[name] else -result[name]
 
 
 def best_step(results: Results, among: Collection[int]) -> int | None:
     """Of equals, the earliest."""
-    return max(sorted(results.keys() & among), key=lambda step: _merit(results[step]), default=None)
+    return max(sorted(results.keys() & among), key=lambda step: merit_of(results[step]), default=None)
 
 
 def best_checkpoint(runs: Sequence[Run]) -> tuple[Run, int]:
@@ -75,5 +75,5 @@ def _best_by_label(run: Run) -> dict[str, _Best]:
     for label in labels:
         results = read_results(run, label)
         if step := best_step(results, steps):
-            found[label] = _Best(step, _merit(results[step]))
+            found[label] = _Best(step, merit_of(results[step]))
     return found
