@@ -1,4 +1,4 @@
-"""A pretrained student on real prompts: SmolLM2-135M learns from its instruction-tuned twin to answer IFEval's."""
+"""A pretrained student on real prompts: SmolLM2-135M-Instruct learns from the 360M model to answer IFEval's."""
 
 import random
 from pathlib import Path
@@ -9,8 +9,8 @@ from opd_jax.config import Source
 from opd_jax.data.conversations import source_rows
 from opd_jax.files import json_line, replacing
 
-STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
-LIMIT, VALIDATION, TEST = 256, 24, 48
+STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+LIMIT, VALIDATION, TEST = 256, 16, 40
 
 
 def scale_in(folder: Path) -> dict[str, Any]:
@@ -18,8 +18,8 @@ def scale_in(folder: Path) -> dict[str, Any]:
     distil = {"student.model": STUDENT, "teacher.model": TEACHER, "dtype": "float32", "remat": False}
     distil |= {"data.path": prompts / "train.jsonl", "batch.prompts": 8, "batch.samples_per_prompt": 1}
     distil |= {"sampling.max_new_tokens": LIMIT, "lora.rank": 16, "optimizer.learning_rate": 1e-3}
-    distil |= {"steps": 16, "checkpoint.every": 8, "logging.samples": 0}
-    exam = {"data": prompts / "test.jsonl", "validation": prompts / "validation.jsonl", "template": TEACHER}
+    distil |= {"steps": 12, "checkpoint.every": 6, "logging.samples": 0}
+    exam = {"data": prompts / "test.jsonl", "validation": prompts / "validation.jsonl"}
     exam |= {"dtype": "float32", "max_new_tokens": LIMIT, "temperature": 1}
     return {
         "seeds": 2,

@@ -97,9 +97,7 @@ class Gradient(NamedTuple):
     loss: float
     micro_batches: int
     padding_share: float
-    statistics: dict[
-        tuple[int, int], dict[str, np.ndarray]
-    ]  # of each trained token, by the key of this host's examples
+    statistics: dict[tuple[int, int], dict[str, np.ndarray]]  # of this host's trained tokens, by example
 
 
 class GradientSum:

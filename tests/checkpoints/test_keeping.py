@@ -33,6 +33,7 @@ def reward_file(folder, body, name="rew"):
 
 
 @pytest.mark.parametrize("role", ["student.model", "teacher.model"])
+@pytest.mark.slow
 def test_a_checkpoint_that_a_run_depends_on_or_that_ended_a_command_is_kept(distill, tmp_path, role):
     base = tiny.train("distill", tmp_path / "base", distill | {"steps": 3, "checkpoint.every": 1}).path
     tiny.train("distill", tmp_path / "lora", distill | {role: f"{base}@2", "lora.rank": 4, "steps": 1})

@@ -163,6 +163,7 @@ def test_ifeval_reports_its_four_figures(public_data):
     assert [result[name] for name in names] == pytest.approx([0.7689, 0.7930, 0.8357, 0.8537], abs=0.005)
 
 
+@pytest.mark.slow
 def test_a_sweep_lists_meaningless_cells_and_goes_on_past_a_failure(distill, tmp_path, capsys):
     (tmp_path / "loss.discount=0,loss.name=sampled_reverse_kl,seed=1" / "samples").mkdir(parents=True)
     distill = {key: value for key, value in distill.items() if key != "loss.name"}

@@ -130,6 +130,7 @@ def test_the_docs_show_each_result(file):
 
 @pytest.mark.parametrize("devices", ["v5p:64", "h100:64"])
 @pytest.mark.parametrize("family", ["", "qwen35"])
+@pytest.mark.slow
 def test_the_published_configs_fit_their_hardware(public_data, family, devices):
     for name in REASONING + CHAT:
         config, models = opd_jax.load_config(f"{name}:{family}"), {}

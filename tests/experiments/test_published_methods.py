@@ -105,7 +105,7 @@ def run_the_pages_command(method, replacements, settings, workdir):
 def test_exopd_extrapolates_from_the_reference(distill, student, teacher, tmp_path):
     base = tiny.write_model(tmp_path / "base", seed=2)
     stepper = stepper_of("exopd", distill, **{"references.base": base})
-    examples = stepper.step.sample(stepper.state, 1)
+    examples = stepper.step.sample(stepper.state, 1).examples
 
     def losses_with(reference):
         for episode in (example.episode for example in examples):
@@ -123,7 +123,7 @@ def test_exopd_extrapolates_from_the_reference(distill, student, teacher, tmp_pa
 @pytest.mark.slow
 def test_only_wrong_rollouts_are_distilled_even_if_the_whole_group_is_wrong(distill, student, teacher, graded):
     stepper = stepper_of("wrong_only", distill, **graded)
-    examples = stepper.step.sample(stepper.state, 1)
+    examples = stepper.step.sample(stepper.state, 1).examples
 
     def losses_of(examples):
         for example in examples:
@@ -141,7 +141,7 @@ def test_only_wrong_rollouts_are_distilled_even_if_the_whole_group_is_wrong(dist
 @pytest.mark.slow
 def test_in_sdpo_the_teacher_reads_a_correct_sibling(teacher, prompts, graded, tmp_path):
     stepper = stepper_of("sdpo", {"student.model": teacher, "data.path": prompts}, **graded)
-    examples = stepper.step.sample(stepper.state, 1)
+    examples = stepper.step.sample(stepper.state, 1).examples
     chat, rows = tiny.chat_of(teacher), tiny.read_lines(prompts)
 
     def top_100_jsd(theirs):
@@ -190,7 +190,7 @@ def test_sdpo_shows_no_thinking_and_no_rollout_its_own_answer(thinking):
 @pytest.mark.slow
 def test_iw_opd_weighs_a_token_by_the_drift_still_ahead(distill, student, teacher):
     stepper = stepper_of("iw_opd", distill, **{"sampling.max_new_tokens": 48})
-    examples = stepper.step.sample(stepper.state, 1)
+    examples = stepper.step.sample(stepper.state, 1).examples
     assert len({example.episode.trained_tokens for example in examples}) > 1
 
     losses, weights = [], {}
@@ -208,7 +208,7 @@ def test_iw_opd_weighs_a_token_by_the_drift_still_ahead(distill, student, teache
 def test_the_prefix_grows_up_to_the_length_limit(distill, student, teacher):
     stepper = stepper_of("growing_prefix", distill, **{"sampling.max_new_tokens": 264})
     for number, limit in [(1, 1), (2, 257), (3, 264)]:
-        examples = stepper.step.sample(stepper.state, number)
+        examples = stepper.step.sample(stepper.state, number).examples
         episodes = [example.episode for example in examples]
         assert {len(episode.completion) for episode in episodes if not episode.finished} == {limit}
         assert max(len(episode.completion) for episode in episodes) == limit
@@ -225,7 +225,7 @@ def test_the_forward_kl_gives_way_to_the_reverse_kl(distill, teacher):
         return lambda ours: kl(theirs, ours) if forward else kl(ours, theirs)
 
     for number, forward in [(50, True), (51, False)]:
-        examples = stepper.step.sample(stepper.state, number)
+        examples = stepper.step.sample(stepper.state, number).examples
         losses = [(example.episode, divergence(example.episode, forward)) for example in examples]
         assert_step_follows(stepper, examples, losses, number)
 

@@ -186,7 +186,8 @@ def real_weights_of(model):
 
 
 def without_times(metrics):
-    return [{key: value for key, value in line.items() if "second" not in key} for line in metrics]
+    """The sampler's `busy_share` follows how long tools take."""
+    return [{key: line[key] for key in line if "second" not in key and key != "busy_share"} for line in metrics]
 
 
 def snapshot(folder):

@@ -143,7 +143,7 @@ def test_the_hosts_retry_by_themselves_once_the_script_is_gone_and_it_follows_th
     world.plan("wait wait", "wait wait")
     first = world.launch("tpu.sh", *TRAIN)
     world.wait_for_calls([1, 1])
-    os.killpg(first.pid, signal.SIGHUP)
+    os.killpg(first.pid, signal.SIGKILL)
     first.wait()
     for host in (0, 1):
         os.kill(int(world.lines(f"calls.{host}")[0]), signal.SIGKILL)

@@ -260,6 +260,7 @@ def following(advice, settings, devices):
 
 
 @pytest.mark.parametrize("devices", ["v5e:256", "v6e:64", "h100:8", "v5e:4"])
+@pytest.mark.slow
 def test_following_the_plans_advice_makes_the_run_fit(public_data, devices):
     settings = pair(public_data) | LONG | {"remat": False, "mesh.tensor": 1}
     plan = opd_jax.plan(opd_jax.load_config("distill", settings), devices)
@@ -333,6 +334,7 @@ def test_the_plan_counts_the_optimizers_state_and_each_kind_of_teacher(qwen3_8b)
     assert resident({"teacher.url": "http://127.0.0.1:1", "loss.name": "sampled_reverse_kl"})["teacher"] == 0
 
 
+@pytest.mark.slow
 def test_plan_prints_and_writes_the_cost_and_fails_if_it_does_not_fit(teacher, qwen3_8b, capsys, tmp_path):
     flags = [f"--config.student.model={teacher}", f"--config.teacher.model={teacher}", "--config.lora.rank=4"]
     assert main(["plan", "--config", "distill", "--devices", "v5p:32", *flags]) == 0

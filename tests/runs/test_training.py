@@ -198,6 +198,7 @@ def test_changed_answers_are_another_experiment(distill, prompts, tmp_path):
     assert experiment.inputs != set_up(opd_jax.load_config("distill", tiny.SMALL | settings)).inputs
 
 
+@pytest.mark.slow
 def test_sft_may_have_a_teacher_for_the_kl_task_alone(distill, prompts, tmp_path):
     settings = {"loss.name": "cross_entropy", "eval.tasks": "kl", "eval.data.kl": prompts, "eval.max_new_tokens": 8}
     run = tiny.train("sft", tmp_path, distill | settings)

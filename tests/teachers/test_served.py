@@ -67,6 +67,7 @@ def assert_same_steps(settings, served, steps=2):
 
 
 @both
+@pytest.mark.slow
 def test_a_run_equals_the_local_one_when_every_fifth_request_fails(serve, distill, kind):
     server = serve(kind)
     server.fault = lambda number: None if number % 5 else (429, 500, 503, "drop")[number // 5 % 4]

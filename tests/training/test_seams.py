@@ -69,6 +69,7 @@ def test_a_loss_pays_only_for_what_it_reads():
     assert [[span for _, span in each] for each in nested] == [["past", "past", "future"], ["mean"]]
 
 
+@pytest.mark.slow
 def test_a_reference_shares_weights_and_is_counted(distill, student, teacher):
     settings = distill | {"loss.name": f"{IDEAS}:to_two_references", "lora.rank": 2}
     stepper = tiny.Stepper("distill", settings | {"references.base": student, "references.other": teacher})
