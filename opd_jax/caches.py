@@ -1,9 +1,12 @@
 """The caches on this machine's disk, and what keeps them from growing for ever."""
 
+import re
 import shutil
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from opd_jax.files import cache_folder
 
@@ -25,6 +28,26 @@ def pruned_cache(name: str) -> Path:
             if idle > KEPT_DAYS * _DAY or (room < 0 and idle > _DAY):
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
     return folder
+
+
+def replace_damaged_programs() -> None:
+    """A full disk or a kill leaves half a compiled program, which JAX warns of at every start and never overwrites."""
+    import jax
+    from etils import epath
+
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # it would bury the real error
+    show = warnings.showwarning
+
+    def remove_or_show(message: Warning | str, *where: Any) -> None:
+        if damaged := re.match(r"Error reading persistent compilation cache entry for '(\w+)'", str(message)):
+            folder = epath.Path(jax.config.values["jax_compilation_cache_dir"])
+            with suppress(OSError):
+                for entry in folder.glob(f"{damaged[1]}-*"):
+                    entry.unlink()
+        else:
+            show(message, *where)
+
+    warnings.showwarning = remove_or_show  # type: ignore[assignment]
 
 
 def _idle_time_and_size(entry: Path) -> tuple[float, int]:

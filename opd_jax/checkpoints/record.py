@@ -118,6 +118,11 @@ def _commit(folder: Path, tracked: str = ".") -> str | None:
         return None
 
     def git(*words: str) -> str:
-        return subprocess.run(["git", *words], cwd=folder, capture_output=True, text=True).stdout.strip()
+        command = ["git", "--no-optional-locks", *words]  # or a killed run could leave the user's index locked
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip()
 
-    return git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*") if git("ls-files", tracked) else None
+    if not git("ls-files", tracked):
+        return None
+    changes = git("status", "--porcelain", "--untracked-files=no")
+    commit = git("rev-parse", "--verify", "HEAD")
+    return f"{commit}-dirty" if commit and changes else commit

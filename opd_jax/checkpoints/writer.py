@@ -5,6 +5,7 @@ import glob
 import json
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +45,8 @@ def background_writer() -> ocp.AsyncCheckpointer:
 @functools.cache
 def _silence_echoes() -> None:
     """After the one error that the saver reports, each of Orbax's threads and unfinished writes prints a traceback."""
-    logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
+    for logger in ("absl", "asyncio"):
+        logging.getLogger(logger).addFilter(lambda record: not _has_orbax_traceback(record))
     report = sys.unraisablehook
 
     def report_others(event: Any) -> None:
@@ -52,3 +54,8 @@ def _silence_echoes() -> None:
             report(event)
 
     sys.unraisablehook = report_others
+
+
+def _has_orbax_traceback(record: logging.LogRecord) -> bool:
+    frames = traceback.walk_tb(record.exc_info[2] if record.exc_info else None)
+    return any(frame.f_globals.get("__name__", "").startswith("orbax.") for frame, _ in frames)

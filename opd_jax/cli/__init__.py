@@ -5,11 +5,10 @@ import importlib
 import os
 import sys
 import traceback
-import warnings
 from collections.abc import Sequence
 
 import opd_jax
-from opd_jax.caches import pruned_cache
+from opd_jax.caches import pruned_cache, replace_damaged_programs
 from opd_jax.cli.flags import split_overrides, workdir
 from opd_jax.console import console, say
 from opd_jax.errors import FAILED, USER_ERROR, Interrupted, UserError, is_temporary
@@ -56,8 +55,7 @@ def _keep_compiled_programs(arguments: argparse.Namespace) -> None:
     """Only the first host writes the cache, so several hosts need it where all of them can read it."""
     import jax
 
-    # On a full disk JAX warns of each program. That costs only a compilation, and would bury the real error.
-    warnings.filterwarnings("ignore", "Error writing persistent compilation cache entry")
+    replace_damaged_programs()
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     if not jax.distributed.is_initialized():

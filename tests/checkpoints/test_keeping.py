@@ -1,6 +1,7 @@
 """Nothing that the user made is deleted, finished steps are kept, and no old result passes for a new one."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -191,7 +192,12 @@ def test_a_run_records_the_commit_of_a_checkout(distill, tmp_path, monkeypatch):
     (tmp_path / "notes").touch()
     for words in ("init -q", "add notes", "-c user.name=a -c user.email=a@example.com commit -qm a", "rev-parse HEAD"):
         commit = subprocess.run(["git", *words.split()], check=True, capture_output=True, text=True).stdout.strip()
+    os.utime("notes", (0, 0))  # unchanged, but git would refresh its index
+    index = (tmp_path / ".git/index").read_bytes()
     assert tiny.train("distill", "run", distill | {"steps": 1}).record["commits"]["working folder"] == commit
+    assert (tmp_path / ".git/index").read_bytes() == index
+    (tmp_path / "notes").write_text("edited")
+    assert tiny.train("distill", "run", distill | {"steps": 2}).record["commits"]["working folder"] == f"{commit}-dirty"
 
 
 def test_runs_on_other_data_are_not_seeds(distill, prompts, tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import resource
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 from tensorboardX.record_writer import RecordWriter
 
 import opd_jax
@@ -75,14 +77,31 @@ def test_a_full_disk_under_tensorboard_stops_the_run(distill, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_a_full_disk_gives_one_error_and_no_false_promise(distill, tmp_path):
-    command = [sys.executable, "-m", "opd_jax", "train", "--config", "distill", "--workdir", tmp_path]
+def test_a_full_disk_gives_one_error_and_no_false_promise(distill, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    command = [sys.executable, "-m", "opd_jax", "train", "--config", "distill", "--workdir", tmp_path / "run"]
     process = subprocess.Popen([*command, *tiny.flags(distill | {"steps": 40})], stderr=subprocess.PIPE, text=True)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (9_000, 9_000))
     said = process.communicate(timeout=120)[1]
     assert process.returncode == 1
     assert "File too large. The same command starts again" in said.splitlines()[-1]
     assert not any(word in said for word in ("Traceback", "Warning", "resumes"))
+
+    # With room again, the compiled programs that were cut short are replaced.
+    (program,) = (tmp_path / "compiled").glob("jit_accumulate_gradients-*")
+    assert program.stat().st_size == 9_000
+    again = subprocess.run([*command, *tiny.flags(distill | {"steps": 1})], capture_output=True, text=True, check=True)
+    assert "Warning" not in again.stderr
+    assert program.stat().st_size > 9_000
+
+
+def test_only_orbaxs_abandoned_writes_are_kept_out_of_the_log(tmp_path, caplog):
+    store.Saver(tmp_path)
+    for fail in (lambda: ocp.StandardCheckpointHandler().restore(epath.Path(tmp_path / "none")), lambda: 1 / 0):
+        with pytest.raises((FileNotFoundError, ZeroDivisionError)) as caught:
+            fail()
+        logging.getLogger("asyncio").error("Task exception was never retrieved", exc_info=caught.value)
+    assert [record.exc_info[0] for record in caplog.records if record.name == "asyncio"] == [ZeroDivisionError]
 
 
 def test_a_second_sampler_is_kept_out_of_the_file(teacher, prompts, tmp_path, monkeypatch):
