@@ -25,7 +25,7 @@ def test_no_held_out_walk_is_trained_and_only_a_whole_answer_counts(tmp_path):
     assert [walks.solved(text, row, finished) for text, finished in answers] == [True, False, False, False]
 
 
-@pytest.mark.parametrize("task", ["walks", "smollm"])
+@pytest.mark.parametrize("task", ["walks", "sampled/walks", "smollm"])
 def test_the_manual_shows_the_results(task):
     assert Result.read(ROOT / f"experiments/long_tail/results/{task}.jsonl").table() in PAGE.read_text()
 
