@@ -181,7 +181,7 @@ def stand_in_flags(scale, folder, model):
     """Every hub model becomes `model`, and every size small."""
     data, values = write_stand_in_data(folder / "data"), flatten(load_scale(scale, folder, {}).model_dump())
     changes = {key: model for key, value in values.items() if str(value).startswith("Qwen/")}
-    changes |= {key: data[value] for key, value in values.items() if value in data}
+    changes |= {key: data[value] for key, value in values.items() if str(value) in data}
     changes |= {
         "exams.reasoning.data": data["HuggingFaceH4/aime_2024"],
         "exams.instructions.data": data["google/IFEval"],
