@@ -156,6 +156,7 @@ def test_an_edited_reward_is_another_experiment_unless_it_is_accepted(distill, t
         tiny.train("distill", "run", settings | {"steps": 4, "checkpoint.accept_change": token})
 
 
+@pytest.mark.slow
 def test_an_edited_grader_is_run_again(copied, distill, prompts, tmp_path):
     for value in (0.25, 0.75):
         task = reward_file(tmp_path, f"return {value}")

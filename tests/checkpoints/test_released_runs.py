@@ -44,6 +44,7 @@ def test_it_resumes_with_its_optimizer_state(expected, name):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_it_scores_exports_and_reports(expected, name):
     for model in (name, opd_jax.export(name, "exported")):
         (row,) = opd_jax.score(model, "teacher", [{"messages": tiny.conversation("Q", "an answer")}], dtype="float32")

@@ -111,6 +111,7 @@ def test_a_length_beyond_the_context_names_the_setting_that_extends_it(teacher, 
     assert opd_jax.evaluate(teacher, "qa", prompts, max_new_tokens=600, yarn_factor=2, max_rows=1)["problems"] == 1
 
 
+@pytest.mark.slow
 def test_every_checkpoint_is_evaluated_once(finished_run, teacher, prompts, tmp_path, capsys):
     shutil.copytree(finished_run.path, tmp_path / "run")
     command = [

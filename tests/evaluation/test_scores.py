@@ -154,6 +154,7 @@ def test_the_task_loss_is_held_out_cross_entropy(teacher, tmp_path):
     assert opd_jax.evaluate(teacher, "loss", tmp_path / "d.txt", dtype="float32")["mean_length"] == 10
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_saved_kept_and_reported(teacher, tmp_path):
     train = tiny.write_rows(tmp_path / "train.jsonl", [{"prompt": "Q", "completion": "aab"}])
     held_out = tiny.write_rows(tmp_path / "held_out.jsonl", [{"prompt": "Q", "completion": "abb"}])

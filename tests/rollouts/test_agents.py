@@ -326,6 +326,7 @@ def test_the_columns_that_an_environment_reads_are_in_the_fingerprint(in_lookup,
     assert ours.inputs != theirs.inputs
 
 
+@pytest.mark.slow
 def test_a_served_teacher_scores_many_turns_as_a_local_one(in_lookup, caller, monkeypatch):
     from tests.helpers.servers import StandIn
     from tests.teachers.test_served import assert_same_steps

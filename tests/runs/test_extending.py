@@ -86,6 +86,7 @@ def mine(tmp_path_factory):
 
 
 @pytest.mark.parametrize("discount", [0, 0.5])
+@pytest.mark.slow
 def test_a_users_loss_gets_the_teachers_returns(distill, mine, discount):
     ours, theirs = (
         tiny.Stepper("distill", distill | {"loss.discount": discount} | loss)(1)[0]
@@ -134,6 +135,7 @@ def test_what_cannot_be_computed_or_means_nothing_is_refused(distill, mine, tmp_
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_exact_loss_is_quieter_and_its_discount_costs_nothing_at_0(distill):
     configs = [
         opd_jax.load_config("distill", tiny.SMALL | distill | {"loss.name": name})
